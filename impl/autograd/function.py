@@ -1,0 +1,129 @@
+"""Ops with a user's own backward."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from impl.autograd.graph import Edge, Node, Version
+from impl.autograd.mode import grad_mode, no_grad
+from impl.autograd.tensor import Tensor, wrap
+from impl.backend import Array, dispatch
+
+
+class FunctionCtx:
+    """Carries values from a `Function`'s forward to its backward. It takes any attribute."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Tensor | None, ...] = ()
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        if not all(each is None or isinstance(each, Tensor) for each in tensors):
+            raise TypeError("save_for_backward takes tensors. Set other values as ctx attributes.")
+        self.saved_tensors = tensors
+
+
+class Function:
+    """Subclass it with static `forward(ctx, *args)` and `backward(ctx, *grads)`; call `apply`.
+
+    A recording holds each of the two as one opaque call.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        raise NotImplementedError("a Function needs a static forward(ctx, *args)")
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise NotImplementedError("a Function needs a static backward(ctx, *grads)")
+
+    @classmethod
+    def apply(cls, *args: Any) -> Any:
+        needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+        ctx = FunctionCtx(needs)
+        returned: Any = None
+
+        def forward(*values: Any) -> tuple[Any, ...]:
+            nonlocal returned
+            with no_grad():
+                returned = cls.forward(ctx, *map(_rewrap, args, values))
+            return tuple(map(_unwrap, _as_tuple(returned)))
+
+        dispatch(forward, *map(_unwrap, args))
+        outputs = [out.detach() if isinstance(out, Tensor) else out for out in _as_tuple(returned)]
+        if grad_mode.enabled and any(needs):
+            node = _FunctionNode(cls, ctx, args, outputs)
+            for index, out in enumerate(outputs):
+                if isinstance(out, Tensor) and out.dtype.is_floating_point:
+                    out._attach(node, index)
+        return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+
+
+class _FunctionNode(Node):
+    def __init__(
+        self, function: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: list[Any]
+    ) -> None:
+        inputs = [arg for arg, needed in zip(args, ctx.needs_input_grad, strict=True) if needed]
+        edges: list[Edge] = [each._edge for each in inputs]
+        super().__init__(function.__name__, edges)
+        self.outputs = len(outputs)
+        versions: list[Version] = [each._version for each in ctx.saved_tensors if each is not None]
+        self.guards = [(version, version.count) for version in versions]
+        self._function = function
+        self._ctx = ctx
+        self._input_dtypes = [each._array.dtype for each in inputs]
+        self._output_forms = [
+            (out.shape, out._array.dtype) if isinstance(out, Tensor) else None for out in outputs
+        ]
+
+    def backward(self, grads: Sequence[Array | None]) -> Iterator[tuple[Array | None, bool]]:
+        return ((grad, False) for grad in dispatch(self._call_backward, *grads))
+
+    def release(self) -> None:
+        if self.guards:
+            self._ctx.saved_tensors = ()
+            self.released = True
+
+    def _call_backward(self, *grads: Array | None) -> tuple[Array | None, ...]:
+        # Copies, because other nodes may share these arrays and the user may write to them.
+        given = [
+            form and wrap(np.zeros(*form) if grad is None else grad.copy())
+            for grad, form in zip(grads, self._output_forms, strict=True)
+        ]
+        with no_grad():
+            returned = _as_tuple(self._function.backward(self._ctx, *given))
+        needs = self._ctx.needs_input_grad
+        if len(returned) < len(needs) or any(each is not None for each in returned[len(needs) :]):
+            raise RuntimeError(
+                f"{self.name}.backward returned {len(returned)} gradients for {len(needs)} "
+                "inputs. Return one per input, None where there is none."
+            )
+        wanted = [grad for grad, needed in zip(returned, needs, strict=False) if needed]
+        return tuple(map(self._conform, wanted, self.edges, self._input_dtypes))
+
+    def _conform(self, grad: Any, edge: Edge, dtype: np.dtype[Any]) -> Array | None:
+        if grad is None:
+            return None
+        if not isinstance(grad, Tensor):
+            raise TypeError(f"{self.name}.backward returned {type(grad).__name__}, not a tensor")
+        sizes = zip(reversed(edge.shape), reversed(grad.shape), strict=False)
+        if grad.ndim < len(edge.shape) or any(size not in (1, got) for size, got in sizes):
+            raise RuntimeError(
+                f"{self.name}.backward returned a gradient of shape {grad.shape} "
+                f"for an input of shape {edge.shape}"
+            )
+        return grad._array.astype(dtype, copy=False)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _unwrap(value: Any) -> Any:
+    return value._array if isinstance(value, Tensor) else value
+
+
+def _rewrap(arg: Any, value: Any) -> Any:
+    """The argument itself, unless a replay has put another array in its place."""
+    return wrap(value) if isinstance(arg, Tensor) and value is not arg._array else arg

@@ -1,0 +1,63 @@
+"""Element types, and torch's rules for the type of a mixed operation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class dtype:
+    """An element type. There is one instance of each, such as `impl.float32`."""
+
+    _numpy: np.dtype[Any]
+    _category: int  # bool < integer < floating point
+
+    @property
+    def is_floating_point(self) -> bool:
+        return self._numpy.kind == "f"
+
+    def __repr__(self) -> str:
+        return f"impl.{self._numpy.name}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return of, (self._numpy,)
+
+
+bool_ = dtype(np.dtype("bool"), 0)
+uint8 = dtype(np.dtype("uint8"), 1)
+int32 = dtype(np.dtype("int32"), 1)
+int64 = dtype(np.dtype("int64"), 1)
+float32 = dtype(np.dtype("float32"), 2)
+float64 = dtype(np.dtype("float64"), 2)
+
+_BY_WIDTH = (bool_, uint8, int32, int64, float32, float64)
+_BY_NUMPY = {each._numpy: each for each in _BY_WIDTH}
+
+
+def of(numpy_dtype: np.dtype[Any]) -> dtype:
+    """Our name for a NumPy type."""
+    try:
+        return _BY_NUMPY[numpy_dtype]
+    except KeyError:
+        known = ", ".join(each.name for each in _BY_NUMPY)
+        raise TypeError(f"a tensor cannot hold {numpy_dtype}. Convert to one of {known}.") from None
+
+
+def of_number(number: float) -> dtype:
+    """The type that a Python number takes when nothing else decides."""
+    if isinstance(number, bool):
+        return bool_
+    return int64 if isinstance(number, int) else float32
+
+
+def promote(a: dtype, a_weight: int, b: dtype, b_weight: int) -> dtype:
+    """The type of an operation on two operands.
+
+    A tensor with dimensions weighs 2, a 0-d tensor 1 and a Python number 0. The lighter operand
+    counts only if its category is higher, so `float32 tensor * 0-d float64` stays float32.
+    """
+    if a_weight == b_weight:
+        return max(a, b, key=_BY_WIDTH.index)
+    heavy, light = (a, b) if a_weight > b_weight else (b, a)
+    return light if light._category > heavy._category else heavy

@@ -1,0 +1,5 @@
+"""`impl.parallel`'s data parallelism, where torch programs look for it."""
+
+from impl.parallel import DistributedDataParallel
+
+__all__ = ["DistributedDataParallel"]

@@ -1,0 +1,45 @@
+"""Adam."""
+
+import numpy as np
+
+from impl import backend
+from impl.autograd.tensor import wrap
+from impl.backend import Array
+from impl.optim.optimizer import Group, Optimizer, Params, State, check_options
+
+
+class Adam(Optimizer):
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults)
+
+    def _validate(self, group: Group) -> None:
+        check_options(
+            group,
+            non_negative=("lr", "eps", "weight_decay"),
+            unsupported=("maximize", "amsgrad", "decoupled_weight_decay"),
+        )
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}")
+
+    def _update(self, weight: Array, grad: Array, state: State, group: Group) -> None:
+        if not state:
+            state["step"] = wrap(np.zeros((), np.float32))
+            state["exp_avg"] = wrap(np.zeros_like(weight, order="C"))
+            state["exp_avg_sq"] = wrap(np.zeros_like(weight, order="C"))
+        step = state["step"]._array
+        step += 1
+        backend.of(weight).adam_update(
+            weight,
+            grad,
+            state["exp_avg"]._array,
+            state["exp_avg_sq"]._array,
+            *map(float, (step, group["lr"], *group["betas"], group["eps"], group["weight_decay"])),
+        )

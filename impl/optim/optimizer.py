@@ -1,0 +1,101 @@
+"""What optimisers share: parameter groups, per-parameter state and the step."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from impl.autograd.mode import enable_grad
+from impl.autograd.tensor import Tensor
+from impl.backend import Array, dispatch
+
+Group = dict[str, Any]
+State = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[Group]
+
+
+class Optimizer:
+    def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("an optimiser takes an iterable of tensors. Write [tensor].")
+        self.defaults = dict(defaults)
+        self.param_groups: list[Group] = []
+        self.state: defaultdict[Tensor, State] = defaultdict(dict)
+        given: list[Any] = list(params)
+        if not given:
+            raise ValueError("the optimiser got an empty parameter list")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        params = param_group["params"]
+        params = [params] if isinstance(params, Tensor) else list(params)
+        if not all(isinstance(each, Tensor) and each.is_leaf for each in params):
+            raise TypeError("an optimiser updates leaf tensors, such as model.parameters()")
+        everything = [*self._parameters(), *params]
+        if len(set(everything)) < len(everything):
+            raise ValueError("a parameter was given to the optimiser twice")
+        group = {**self.defaults, **param_group, "params": params}
+        self._validate(group)
+        self.param_groups.append(group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self._parameters():
+            parameter._zero_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient."""
+        loss = None if closure is None else enable_grad()(closure)()
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                leaf = parameter._leaf  # not `.grad`, which would give the flat buffer away
+                if leaf is not None and leaf.grad is not None:
+                    state = self.state[parameter]
+                    dispatch(self._update, parameter._array, leaf.grad, state, group)
+                    parameter._version.count += 1
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's layout: parameters are numbered through the groups."""
+        number = {parameter: index for index, parameter in enumerate(self._parameters())}
+        return {
+            "state": {number[each]: dict(state) for each, state in self.state.items() if state},
+            "param_groups": [
+                {**group, "params": [number[each] for each in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        saved = copy.deepcopy(state_dict)
+        sizes = [len(group["params"]) for group in saved["param_groups"]]
+        expected = [len(group["params"]) for group in self.param_groups]
+        if sizes != expected:
+            raise ValueError(f"the saved groups have {sizes} parameters, expected {expected}")
+        for group in saved["param_groups"]:
+            self._validate({**self.defaults, **group})
+        self.state.clear()
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
+            for parameter, number in zip(group["params"], saved_group.pop("params"), strict=True):
+                self.state[parameter].update(saved["state"].get(number, {}))
+            group.update(saved_group)
+
+    def _validate(self, group: Group) -> None:
+        """Refuse settings that make no sense."""
+
+    def _update(self, weight: Array, grad: Array, state: State, group: Group) -> None:
+        """Update one parameter in place. A replay calls it again, with the settings of the time."""
+        raise NotImplementedError(f"{type(self).__name__} does not define step")
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+
+def check_options(group: Group, *, non_negative: Iterable[str], unsupported: Iterable[str]) -> None:
+    """`unsupported` names torch's options that a group could carry and that we would ignore."""
+    for name in non_negative:
+        if not group[name] >= 0:
+            raise ValueError(f"{name} must be 0 or more, got {group[name]}")
+    for name in unsupported:
+        if group.get(name):
+            raise NotImplementedError(f"the optimiser option {name} is not supported")
