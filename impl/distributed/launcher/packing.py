@@ -1,0 +1,27 @@
+"""Functions and values as bytes, for the trip between the driver and its own workers."""
+
+import io
+import marshal
+import types
+from collections import ChainMap
+from typing import Any, ClassVar
+
+import cloudpickle
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    # cloudpickle drops file names from code, which would leave a rank's traceback without them.
+    dispatch_table: ClassVar[Any] = ChainMap(
+        {types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))},
+        cloudpickle.Pickler.dispatch_table,
+    )
+
+
+def pack(value: Any) -> bytes:
+    """What `pickle.loads` reads. Functions from a script or a notebook travel by value."""
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer).dump(value)
+    except Exception as error:
+        raise TypeError(f"a value cannot be sent to another process: {error}") from error
+    return buffer.getvalue()

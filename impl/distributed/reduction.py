@@ -1,0 +1,36 @@
+"""How ranks' values combine. Every transport uses this order, so all give the same bits."""
+
+import enum
+from collections.abc import Iterable
+
+import numpy as np
+
+from impl.backend import Array
+
+
+class ReduceOp(enum.Enum):
+    SUM = "sum"
+    AVG = "avg"
+    PRODUCT = "product"
+    MIN = "min"
+    MAX = "max"
+
+
+_UFUNCS: dict[ReduceOp, np.ufunc] = {
+    ReduceOp.SUM: np.add,
+    ReduceOp.AVG: np.add,
+    ReduceOp.PRODUCT: np.multiply,
+    ReduceOp.MIN: np.minimum,
+    ReduceOp.MAX: np.maximum,
+}
+
+
+def reduce_into(out: Array, parts: Iterable[Array], op: ReduceOp) -> None:
+    """Combine two or more parts, in rank order. `out` may be the first of them."""
+    remaining = iter(parts)
+    total, count = next(remaining), 1
+    for part in remaining:
+        total = _UFUNCS[op](total, part, out)
+        count += 1
+    if op is ReduceOp.AVG:
+        out /= count

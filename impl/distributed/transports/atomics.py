@@ -1,0 +1,45 @@
+"""Counters in shared memory with acquire and release ordering, which NumPy does not promise.
+
+What a rank wrote before `store` is visible to a peer after the `load` that sees it.
+"""
+
+from typing import Any
+
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from impl.backend import Array
+from impl.backend.cpu.jit import jit
+
+
+@jit
+def load(counters: Array, index: int) -> int:
+    return _load_acquire(counters, index)
+
+
+@jit
+def store(counters: Array, index: int, value: int) -> None:
+    _store_release(counters, index, value)
+
+
+def _load_acquire_code(typing: Any, counters: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(_address(context, builder, counters, args), "acquire", 8)
+
+    return types.int64(counters, types.intp), emit
+
+
+def _store_release_code(typing: Any, counters: Any, index: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store_atomic(args[2], _address(context, builder, counters, args), "release", 8)
+
+    return types.none(counters, types.intp, types.int64), emit
+
+
+def _address(context: Any, builder: Any, array_type: Any, args: Any) -> Any:
+    array = context.make_array(array_type)(context, builder, args[0])
+    return cgutils.get_item_pointer(context, builder, array_type, array, [args[1]])
+
+
+_load_acquire = intrinsic(_load_acquire_code)
+_store_release = intrinsic(_store_release_code)
