@@ -1,0 +1,113 @@
+"""YAML 1.2, read into plain values that remember where they were written."""
+
+import json
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+
+from harness.errors import InputError
+
+_MAX_VALUES = 50_000  # with aliases expanded
+_SCALAR_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "int", "float")}
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+@dataclass(frozen=True)
+class Located:
+    value: Any  # a scalar, a list of Located, or a dict of Located by text
+    where: str  # "file:line", or the flag; for a mapping's entry, where its key stands
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: item.plain() for key, item in self.value.items()}
+        if isinstance(self.value, list):
+            return [item.plain() for item in self.value]
+        return self.value
+
+    def shown(self) -> str:
+        """For a message of one line."""
+        return "empty" if self.value is None else quoted(self.plain())
+
+
+def quoted(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def parse(content: bytes | str, place: Callable[[int], str]) -> Located:
+    """`place` names a line, counted from 1."""
+    yaml = YAML(typ="safe", pure=True)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about reused anchors, which YAML allows
+            root = yaml.compose(content)
+        return _Converter(yaml, place).convert(root) if root else Located(None, place(1))
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        problem = " ".join(", ".join(filter(None, (error.context, error.problem))).split())
+        if error.context_mark and error.context_mark.line != mark.line:
+            problem += f" (it begins on line {error.context_mark.line + 1})"
+        remedy = (
+            "Indent with spaces" if "'\\t'" in problem else "Check indents, colons and brackets"
+        )
+        raise InputError(place(mark.line + 1), f"not valid YAML: {problem}. {remedy}.") from None
+    except (YAMLError, AssertionError, ValueError):  # the last two: directives and escapes
+        raise InputError(place(1), "not readable as YAML. Save it as plain UTF-8 text.") from None
+    except RecursionError:
+        raise InputError(place(1), "nested too deeply. Remove the extra levels.") from None
+
+
+class _Converter:
+    def __init__(self, yaml: YAML, place: Callable[[int], str]) -> None:
+        self._yaml, self._place, self._count = yaml, place, 0
+
+    def convert(self, node: Node) -> Located:
+        where = self._where(node)
+        self._count += 1
+        if self._count > _MAX_VALUES:
+            raise InputError(where, f"more than {_MAX_VALUES} values. Use fewer aliases.")
+        if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
+            raise InputError(
+                where, f"the tag {quoted(str(node.tag))} means nothing here. Remove it."
+            )
+        if isinstance(node, MappingNode):
+            return Located(self._entries(node), where)
+        if isinstance(node, SequenceNode):
+            return Located([self.convert(item) for item in node.value], where)
+        if node.tag in _SCALAR_TAGS:
+            try:
+                return Located(self._yaml.constructor.construct_object(node), where)
+            except (ValueError, LookupError):
+                pass  # left as text, which the setting's own check will name
+        return Located(node.value, where)
+
+    def _entries(self, node: MappingNode) -> dict[str, Located]:
+        own: dict[str, Located] = {}
+        merged: dict[str, Located] = {}
+        for key, value_node in node.value:
+            where, value = self._where(key), self.convert(value_node).value
+            if not isinstance(key.value, str):
+                raise InputError(
+                    where, "a key cannot be a list or a mapping. Give a setting's name."
+                )
+            if key.tag == _MERGE_TAG:
+                for source in value if isinstance(value, list) else [Located(value, where)]:
+                    if not isinstance(source.value, dict):
+                        raise InputError(where, "<< merges mappings only. Give an alias of one.")
+                    merged = source.value | merged
+            elif key.value in own:
+                raise InputError(
+                    where,
+                    f"{quoted(key.value)} is given twice, first at {own[key.value].where}. "
+                    "Keep one of them.",
+                )
+            else:
+                own[key.value] = Located(value, where)
+        return merged | own
+
+    def _where(self, node: Node) -> str:
+        return self._place(node.start_mark.line + 1)

@@ -1,0 +1,131 @@
+"""An experiment file and its `--set` flags, as the list of settings to run.
+
+Each setting is held as a list of alternatives, most of them of length one. The sweep is the product
+of those lists.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.errors import InputError
+from harness.experiment.located import Located, parse, quoted
+from harness.experiment.settings import CHOICES, LIST_OPTIONS, Overall, Settings
+from harness.experiment.validation import refuse_unknown, validate, validate_settings
+
+MAX_RUNS = 10_000
+_MAX_FILE_BYTES = 64_000
+
+_DEFAULTS = """
+model: mlp
+optimizer: {name: sgd, lr: 0.01, momentum: 0.9}
+sweep: {framework: [impl, torch]}
+"""
+
+Axes = dict[str, list[Located]]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    repeats: int
+    cells: tuple[Settings, ...]  # distinct, in the order of the sweep
+
+
+def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
+    """`overrides` are `KEY=VALUE`, each replacing what the file says of that key."""
+    axes = {"name": [Located(path.stem, f"{path}:1")]}
+    for source in (parse(_DEFAULTS, lambda _: str(path)), _read(path)):
+        axes |= _axes_of(source)
+    for override in overrides:
+        _override(axes, override)
+
+    overall = validate(
+        Overall, {key: axes.pop(key)[0] for key in Overall.model_fields if key in axes}
+    )
+    runs = math.prod(map(len, axes.values())) * overall.repeats
+    if runs > MAX_RUNS:
+        raise InputError(str(path), f"that is {runs} runs. Sweep {MAX_RUNS} or fewer at a time.")
+    cells = (
+        validate_settings(dict(zip(axes, values, strict=True)))
+        for values in itertools.product(*axes.values())
+    )
+    distinct = dict.fromkeys(c.reference() if c.framework == "torch" else c for c in cells)
+    return Experiment(overall.name, overall.repeats, tuple(distinct))
+
+
+def _read(path: Path) -> Located:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            str(path), f"{error.strerror}. Give an experiment file, such as experiments/quick.yaml."
+        ) from None
+    if len(content) > _MAX_FILE_BYTES:
+        raise InputError(
+            str(path), f"larger than {_MAX_FILE_BYTES} bytes. Give an experiment file."
+        )
+    return parse(content, lambda line: f"{path}:{line}")
+
+
+def _axes_of(source: Located) -> Axes:
+    fixed = dict(_mapping(source, "the file", "epochs: 3"))
+    sweep = fixed.pop("sweep", Located(None, source.where))
+    swept = {} if sweep.value is None else _mapping(sweep, "sweep", "workers: [1, 2]")
+    _refuse_unknown_keys(fixed | swept)
+    for key, given in fixed.items():
+        if isinstance(given.value, list) and key not in (*LIST_OPTIONS, *Overall.model_fields):
+            raise InputError(given.where, f"{key} cannot be a list here. Move it under sweep.")
+        if key in swept:
+            raise InputError(
+                swept[key].where, f"{quoted(key)} is also set at {given.where}. Keep one of them."
+            )
+    axes = {key: [given] for key, given in fixed.items()}
+    for key, given in swept.items():
+        if key in Overall.model_fields:
+            raise InputError(given.where, f"{key} cannot be swept. Give one value, outside sweep.")
+        axes[key] = given.value if isinstance(given.value, list) else [given]
+        if not axes[key]:
+            raise InputError(given.where, f"{key} has nothing to sweep. List at least one value.")
+    return axes
+
+
+def _override(axes: Axes, override: str) -> None:
+    where = f"--set {quoted(override)}"
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise InputError(where, "no value. Write KEY=VALUE, as in epochs=1 or 'workers=[1, 2]'.")
+    key, given = key.strip(), parse(text, lambda _: where)
+    entry = {key.removeprefix("sweep."): given}
+    if key.startswith("sweep.") or (isinstance(given.value, list) and key not in LIST_OPTIONS):
+        entry = {"sweep": Located(entry, where)}
+    if key in CHOICES and isinstance(given.value, dict):
+        for option in given.value:  # or the file's `optimizer.lr` would outrank it
+            axes.pop(f"{key}.{option}", None)
+    axes.update(_axes_of(Located(entry, where)))
+
+
+def _mapping(given: Located, what: str, example: str) -> dict[str, Located]:
+    if not isinstance(given.value, dict):
+        raise InputError(
+            given.where, f'{what} cannot be {given.shown()}. Give lines such as "{example}".'
+        )
+    return given.value
+
+
+def _refuse_unknown_keys(entries: dict[str, Located]) -> None:
+    """Options such as `optimizer.lr` are checked later, once the optimiser is known."""
+    options = tuple(f"{name}." for name in CHOICES)
+    for key, given in entries.items():
+        for name, kinds in CHOICES.items():
+            if key != "name" and any(key in kind.model_fields for kind in kinds.values()):
+                raise InputError(
+                    given.where, f'unknown setting "{key}". Did you mean "{name}.{key}"?'
+                )
+    refuse_unknown(
+        {key: given for key, given in entries.items() if not key.startswith(options)},
+        [*Overall.model_fields, *Settings.model_fields, "sweep"],
+    )

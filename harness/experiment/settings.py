@@ -1,0 +1,139 @@
+"""Every setting, with its default. A field's description completes the remedy "Give ..."."""
+
+import json
+import os
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from impl.data.images import MNIST_TRAIN_SAMPLES
+
+MAX_WORKERS = max(64, os.cpu_count() or 1)
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError
+    return value
+
+
+def folded(value: Any) -> Any:
+    """`SGD` means `sgd`."""
+    return value.lower() if isinstance(value, str) else value
+
+
+Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**63)]
+Real = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
+Count = Annotated[Whole, Field(ge=1, description="a whole number, 1 or more")]
+Amount = Annotated[Real, Field(ge=0, description="a number, 0 or more")]
+Beta = Annotated[Real, Field(ge=0, lt=1)]
+AnyCase = BeforeValidator(folded)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class Choice(Section):
+    """A setting with options, written `{name: sgd, lr: 0.1}`, or just `sgd`."""
+
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"name"})
+
+
+class MLP(Choice):
+    name: Literal["mlp"]
+    hidden: tuple[Count, ...] = Field((128, 64), description="a list of widths, such as [128, 64]")
+
+
+class SGD(Choice):
+    class_name: ClassVar[str] = "SGD"
+
+    name: Literal["sgd"]
+    lr: Amount = 1e-3
+    momentum: Amount = 0.0
+    dampening: Amount = 0.0
+    weight_decay: Amount = 0.0
+    nesterov: bool = Field(False, description="true or false")
+
+    @model_validator(mode="after")
+    def _check_nesterov(self) -> Self:
+        if self.nesterov and (self.momentum == 0 or self.dampening != 0):
+            raise ValueError("nesterov needs momentum. Give a momentum above 0 and no dampening.")
+        return self
+
+
+class Adam(Choice):
+    class_name: ClassVar[str] = "Adam"
+
+    name: Literal["adam"]
+    lr: Amount = 1e-3
+    betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="two numbers from 0 to below 1")
+    eps: Amount = 1e-8
+    weight_decay: Amount = 0.0
+
+
+CHOICES: dict[str, dict[str, type[Choice]]] = {
+    "model": {"mlp": MLP},
+    "optimizer": {"sgd": SGD, "adam": Adam},
+}
+LIST_OPTIONS = ("model.hidden", "optimizer.betas")  # where a list is one value, not a sweep
+
+
+class Settings(Section):
+    """What one run does. Any of these can be an axis of the sweep."""
+
+    framework: Annotated[Literal["impl", "torch"], AnyCase] = Field(description="impl or torch")
+    dataset: Annotated[Literal["mnist"], AnyCase] = Field("mnist", description="mnist")
+    model: MLP
+    optimizer: SGD | Adam
+    epochs: Count = 3
+    target_accuracy: Real | None = Field(
+        None, gt=0, le=1, description="a fraction above 0 and up to 1, such as 0.95"
+    )
+    workers: Count = Field(1, le=MAX_WORKERS, description=f"a whole number, 1 to {MAX_WORKERS}")
+    batch_size: Count = 64
+    seed: Whole = Field(0, ge=0, description="a whole number, 0 or more")
+    threads: Count = Field(1, le=MAX_WORKERS, description=f"a whole number, 1 to {MAX_WORKERS}")
+    train_samples: Annotated[
+        Count, BeforeValidator(lambda n: MNIST_TRAIN_SAMPLES if folded(n) in ("all", None) else n)
+    ] = Field(
+        MNIST_TRAIN_SAMPLES,
+        le=MNIST_TRAIN_SAMPLES,
+        description=f"all, or a whole number, 1 to {MNIST_TRAIN_SAMPLES}",
+    )
+    transport: Annotated[Literal["auto", "shm", "dask"], AnyCase] = Field(
+        "auto", description="auto, shm or dask"
+    )
+
+    def reference(self) -> "Settings":
+        """The torch run that this one is compared with."""
+        defaults = {name: Settings.model_fields[name].default for name in OURS_ONLY}
+        return self.model_copy(update={"framework": "torch", **defaults})
+
+    def columns(self) -> dict[str, Any]:
+        """One flat value per setting and option, leaving out what the framework does not have."""
+        columns: dict[str, Any] = {}
+        for name, value in self:
+            if isinstance(value, Choice):
+                columns[name] = value.model_dump()["name"]
+                for option, chosen in value.options().items():
+                    is_list = isinstance(chosen, tuple)
+                    columns[f"{name}.{option}"] = json.dumps(chosen) if is_list else chosen
+            else:
+                columns[name] = None if self.framework == "torch" and name in OURS_ONLY else value
+        return columns
+
+
+OURS_ONLY = ("transport",)
+
+
+class Overall(Section):
+    """What holds for the experiment as a whole."""
+
+    name: str = Field(
+        pattern=r"^[^./\\\x00-\x1f\x7f][^/\\\x00-\x1f\x7f]*$",
+        max_length=60,
+        description="a folder name of up to 60 characters, with no slash and no leading dot",
+    )
+    repeats: Count = 1

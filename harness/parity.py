@@ -1,0 +1,86 @@
+"""The parity check: does our step compute what torch's does?
+
+Runs that are left to themselves drift apart by rounding, and Adam hides a wrong scale. So every
+step starts from the same state, and losses, gradients and updates are compared separately.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from harness.experiment.settings import Settings
+from harness.ranks import probing
+from harness.ranks.probing import Discrepancy, Step
+from harness.workers import Workers
+from impl.backend import Array
+from impl.data.order import batches, epoch_order
+
+LIMIT = 1e-4
+STEPS = 10
+RETRIES = 2  # a ReLU input that rounds across zero can spoil a correct step
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Literal["pass", "fail", "unchecked"]
+    detail: str
+    error: float | None = None
+
+
+def check_parity(workers: Workers, settings: Settings) -> Verdict:
+    """Compare one of our cells with its reference, at its own worker count and transport."""
+    first_batch, *later = _batches(settings)
+    starts = [(workers.initial_state(settings), first_batch), *((None, batch) for batch in later)]
+    steps: list[Step] = workers.run(probing.lead, settings.reference(), starts)[0]
+    steps = list(itertools.takewhile(Step.is_finite, steps))
+
+    best: dict[int, Discrepancy] = {}
+    trials = dict(enumerate(steps))
+    for attempt in itertools.count():
+        if not trials:
+            break
+        by_rank = workers.run(probing.follow, settings, list(trials.values()), steps[0])
+        for index, found in zip(trials, zip(*by_rank, strict=True), strict=True):
+            best[index] = min(max(found), best.get(index, max(found)))
+        over = [index for index in trials if best[index].error > LIMIT]
+        trials = _retake(workers, settings, steps, over, attempt) if attempt < RETRIES else {}
+    return _verdict(best)
+
+
+def _batches(settings: Settings) -> list[Array]:
+    """The run's first batches, with the epoch's last, which may be short, among them."""
+    chosen: list[Array] = []
+    for epoch in range(STEPS):
+        order = epoch_order(settings.train_samples, settings.seed, epoch)
+        *leading, last = batches(order, settings.batch_size)
+        chosen += [*leading[: STEPS - 1], last]
+    return chosen[:STEPS]
+
+
+def _retake(
+    workers: Workers, settings: Settings, steps: list[Step], indices: list[int], attempt: int
+) -> dict[int, Step]:
+    """Those steps again, from the same states, on as many other samples."""
+    if not indices:
+        return {}
+    random = np.random.default_rng([settings.seed, attempt, STEPS])
+    starts = [
+        (steps[i].before, random.permutation(settings.train_samples)[: len(steps[i].batch)])
+        for i in indices
+    ]
+    retaken: list[Step] = workers.run(probing.lead, settings.reference(), starts)[0]
+    return {i: step for i, step in zip(indices, retaken, strict=True) if step.is_finite()}
+
+
+def _verdict(best: dict[int, Discrepancy]) -> Verdict:
+    failed = [index for index, found in best.items() if found.error > LIMIT]
+    if not failed and len(best) < STEPS:
+        return Verdict("unchecked", f"torch itself diverged at step {len(best) + 1}")
+    index = max(best, key=lambda index: best[index].error)
+    error = best[index].error
+    detail = f"step {index + 1}: {best[index].quantity} differs from torch's by {error:.1e}"
+    if failed:
+        detail += f" (limit {LIMIT:.0e}; {len(failed)} of {len(best)} steps are over it)"
+    return Verdict("fail" if failed else "pass", detail, error)

@@ -1,0 +1,1 @@
+"""What runs inside the workers. A worker loads only its own framework."""

@@ -1,0 +1,36 @@
+"""The peak resident memory of one run, in a process that has served others."""
+
+import ctypes
+import gc
+import threading
+from typing import Any, Self
+
+import psutil
+
+_INTERVAL_S = 0.1
+
+
+class PeakMemory:
+    def __enter__(self) -> Self:
+        gc.collect()
+        # Workers keep freed memory for reuse. An earlier run's must not count against this one.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
+        self.bytes = 0
+        self._process, self._stop = psutil.Process(), threading.Event()
+        self._sampler = threading.Thread(target=self._sample_until_stopped, daemon=True)
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stop.set()
+        self._sampler.join()
+
+    def sample(self) -> int:
+        """The peak so far, this moment included."""
+        self.bytes = max(self._process.memory_info().rss, self.bytes)
+        return self.bytes
+
+    def _sample_until_stopped(self) -> None:
+        while not self._stop.wait(_INTERVAL_S):
+            self.sample()

@@ -1,0 +1,74 @@
+"""A rank of our framework."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import impl
+import impl.distributed as dist
+from harness.experiment.settings import Settings
+from harness.ranks.trainee import Epoch, Trainee
+from impl import models, nn
+from impl.backend import Array
+from impl.data.images import Images
+from impl.distributed.collectives import default_group
+from impl.distributed.launcher.job import Job
+from impl.parallel.ddp import DDPStrategy
+from impl.parallel.strategy import Samples, Strategy
+from impl.train import loop
+
+
+def build_model(settings: Settings, data: Images) -> nn.Module:
+    """With the seed's weights, which both frameworks start from."""
+    impl.manual_seed(settings.seed)
+    return models.mlp(data.input_shape, data.num_classes, **settings.model.options())
+
+
+@contextmanager
+def join(job: Job, settings: Settings, data: Images) -> Iterator[Trainee]:
+    with default_group(job, settings.transport):
+        yield Ours(settings, data)
+
+
+class Ours(Trainee):
+    framework = impl
+
+    def __init__(self, settings: Settings, data: Images) -> None:
+        self.transport = dist.get_backend()
+        self.model = build_model(settings, data)
+        optimizer_class = getattr(impl.optim, settings.optimizer.class_name)
+        self.optimizer = optimizer_class(self.model.parameters(), **settings.optimizer.options())
+        self._strategy: Strategy = DDPStrategy(self.model, self.optimizer, nn.CrossEntropyLoss())
+        self._state = loop.TrainState(self.model, self.optimizer)
+        self._settings = settings
+        self._train = Samples(*self._samples(data, data.train, settings.train_samples))
+        self._test = Samples(*self._samples(data, data.test))
+
+    def warm_up(self) -> None:
+        loop.warm_up(self._strategy, self._state, self._train, self._settings.batch_size)
+
+    def epochs(self) -> Iterator[Epoch]:
+        for result in loop.fit(
+            self._strategy,
+            self._state,
+            self._train,
+            self._test,
+            epochs=self._settings.epochs,
+            batch_size=self._settings.batch_size,
+            seed=self._settings.seed,
+        ):
+            traffic = sum(result.traffic.values(), dist.Traffic())
+            yield Epoch(
+                result.epoch,
+                result.train_loss,
+                result.test_correct,
+                result.test_samples,
+                result.seconds,
+                result.traffic["all_reduce"].payload_bytes,
+                traffic.sent_bytes,
+                traffic.seconds,
+            )
+
+    def step(self, batch: Array) -> float:
+        loss_sum = impl.tensor(self._strategy.train_step(self._train, batch), dtype=impl.float64)
+        dist.all_reduce(loss_sum)
+        return loss_sum.item() / len(batch)

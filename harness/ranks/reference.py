@@ -1,0 +1,58 @@
+"""A rank of the PyTorch reference."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from harness.experiment.settings import Settings
+from harness.ranks.trainee import Epoch, Trainee
+from impl.backend import Array
+from impl.data.images import Images
+from impl.data.order import epoch_order
+from impl.distributed.launcher.job import Job
+from reference_torch import models
+from reference_torch.group import gloo_group
+from reference_torch.loop import Replica, Samples, fused_optimizer
+
+
+@contextmanager
+def join(job: Job, settings: Settings, data: Images) -> Iterator[Trainee]:
+    torch.set_num_threads(settings.threads)
+    with gloo_group(job.rank, job.world_size, job.scratch_file, job.timeout):
+        yield Reference(settings, data)
+
+
+class Reference(Trainee):
+    framework = torch
+
+    def __init__(self, settings: Settings, data: Images) -> None:
+        self.transport = "gloo" if settings.workers > 1 else "none"
+        self.model = models.mlp(data.input_shape, data.num_classes, **settings.model.options())
+        optimizer = settings.optimizer
+        self.optimizer = fused_optimizer(self.model, optimizer.class_name, **optimizer.options())
+        self._replica = Replica(self.model, self.optimizer)
+        self._settings = settings
+        self._train = Samples(*self._samples(data, data.train, settings.train_samples))
+        self._test = Samples(*self._samples(data, data.test))
+
+    def warm_up(self) -> None:
+        self._payload_per_step = self._replica.payload_bytes_per_step(self._train)
+        self._replica.warm_up(self._train, self._settings.batch_size)
+
+    def epochs(self) -> Iterator[Epoch]:
+        settings, samples = self._settings, len(self._train.labels)
+        payload = self._payload_per_step * math.ceil(samples / settings.batch_size)
+        for result in self._replica.fit(
+            self._train,
+            self._test,
+            epochs=settings.epochs,
+            batch_size=settings.batch_size,
+            order=lambda epoch: torch.from_numpy(epoch_order(samples, settings.seed, epoch)),
+        ):
+            yield Epoch(*result, payload)
+
+    def step(self, batch: Array) -> float:
+        loss_sum = self._replica.train_step(self._train, torch.tensor(batch))
+        return self._replica.total(loss_sum) / len(batch)

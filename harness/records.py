@@ -1,0 +1,99 @@
+"""A run's figures, from what its ranks measured. docs/results.md defines each one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import Literal
+
+from harness.ranks.training import RankResult
+
+_MB = 1e6
+
+
+@dataclass(frozen=True)
+class EpochRecord:
+    """The fields are columns of epochs.csv."""
+
+    epoch: int
+    train_loss: float
+    test_accuracy: float
+    epoch_time_s: float
+    allreduce_mb: float
+
+
+@dataclass
+class RunRecord:
+    """The fields are columns of runs.csv. What was not measured stays None."""
+
+    status: Literal["ok", "failed", "diverged"]
+    error: str | None = None
+    test_accuracy: float | None = None
+    test_samples: int | None = None
+    train_loss: float | None = None
+    epoch_time_s: float | None = None
+    total_time_s: float | None = None
+    startup_s: float | None = None
+    epochs_to_target: int | None = None
+    time_to_target_s: float | None = None
+    allreduce_mb_per_epoch: float | None = None
+    sent_mb_per_epoch: float | None = None
+    compute_s: float | None = None
+    communication_s: float | None = None
+    cpu_percent: float | None = None
+    peak_rss_mb: float | None = None
+    parity: str = "unchecked"
+    parity_error: float | None = None
+    parity_detail: str | None = None
+    transport_used: str | None = None
+    oversubscribed: bool | None = None
+
+
+def summarise(
+    ranks: Sequence[RankResult], wall_s: float, target_accuracy: float | None
+) -> tuple[RunRecord, list[EpochRecord]]:
+    """`wall_s` is how long the driver waited for the run."""
+    by_epoch = list(zip(*(rank.epochs for rank in ranks), strict=True))
+    epochs = [
+        EpochRecord(
+            each[0].epoch,
+            each[0].train_loss,
+            each[0].test_correct / each[0].test_samples,
+            max(rank.seconds for rank in each),
+            max(rank.payload_bytes for rank in each) / _MB,
+        )
+        for each in by_epoch
+    ]
+    elapsed = [max(each) for each in zip(*(rank.elapsed_s for rank in ranks), strict=True)]
+    record = RunRecord(
+        "ok",
+        test_accuracy=epochs[-1].test_accuracy,
+        test_samples=by_epoch[-1][0].test_samples,
+        train_loss=epochs[-1].train_loss,
+        epoch_time_s=median(each.epoch_time_s for each in epochs),
+        total_time_s=elapsed[-1],
+        startup_s=wall_s - elapsed[-1],
+        allreduce_mb_per_epoch=median(each.allreduce_mb for each in epochs),
+        cpu_percent=max(100 * rank.cpu_s / rank.elapsed_s[-1] for rank in ranks),
+        peak_rss_mb=max(rank.peak_rss_bytes for rank in ranks) / _MB,
+        transport_used=ranks[0].transport,
+    )
+    for epoch, seconds in zip(epochs, elapsed, strict=True):
+        if target_accuracy and epoch.test_accuracy >= target_accuracy:
+            record.epochs_to_target, record.time_to_target_s = epoch.epoch, seconds
+            break
+
+    everything = [epoch for rank in ranks for epoch in rank.epochs]
+    if everything[0].sent_bytes is not None:
+        record.sent_mb_per_epoch = sum(e.sent_bytes or 0 for e in everything) / len(epochs) / _MB
+        record.communication_s = fmean(e.communication_s or 0 for e in everything)
+        record.compute_s = fmean(e.seconds for e in everything) - record.communication_s
+
+    if not math.isfinite(epochs[-1].train_loss):
+        record.status = "diverged"
+        record.error = (
+            f"The loss was {record.train_loss} in epoch {len(epochs)}. Lower optimizer.lr."
+        )
+    elif len({rank.weights_digest for rank in ranks}) > 1:
+        record.status, record.error = "failed", "The ranks ended with different weights."
+    return record, epochs

@@ -1,0 +1,95 @@
+"""Runs grouped for comparison: repeats into series, and series into cells."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from harness.experiment.settings import OURS_ONLY
+from harness.labels import label, varying
+from harness.results import Results
+
+
+@dataclass(frozen=True)
+class Series:
+    """The repeats of one framework under one set of settings."""
+
+    name: str  # "torch", "impl", or "impl" with the settings that only it has
+    runs: pd.DataFrame  # all repeats, indexed by their number
+    epochs: pd.DataFrame
+
+    @property
+    def finished(self) -> pd.DataFrame:
+        return self.runs[self.runs["status"] == "ok"]
+
+    def median(self, column: str) -> float:
+        """Over the repeats that finished; NaN if none did."""
+        return float(self.finished[column].median())
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The series that differ only in framework and in the settings that torch does not have."""
+
+    settings: dict[str, Any]
+    label: str
+    ours: list[Series]
+    reference: Series | None
+
+    @property
+    def series(self) -> list[Series]:
+        return [*self.ours, self.reference] if self.reference else self.ours
+
+    @property
+    def oversubscribed(self) -> bool:
+        return bool(self.series[0].runs["oversubscribed"].any())
+
+    def speed_ups(self, ours: Series) -> "pd.Series[float]":
+        """Torch's epoch time over ours, for each repeat that both finished."""
+        if self.reference is None:
+            return pd.Series(dtype=float)
+        return (self.reference.finished["epoch_time_s"] / ours.finished["epoch_time_s"]).dropna()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    manifest: dict[str, Any]
+    axes: list[str]  # the settings that differ between cells
+    fixed: dict[str, Any]  # the settings that do not
+    cells: list[Cell]
+
+
+def compare(results: Results) -> Comparison:
+    runs, names = results.runs, results.setting_columns
+    rows = [{name: _plain(row[name]) for name in names} for row in runs.to_dict("records")]
+    swept = varying(rows)
+    shared = [name for name in names if name not in ("framework", *OURS_ONLY)]
+    axes = [name for name in swept if name in shared]
+    our_axes = [name for name in swept if name not in shared]
+
+    members: dict[tuple[Any, ...], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for position, row in enumerate(rows):
+        series_name = f"{row['framework']} {label(row, our_axes)}".strip()
+        members[tuple(row[name] for name in shared)][series_name].append(position)
+
+    cells = []
+    for values, by_name in members.items():
+        series = {}
+        for name, positions in by_name.items():
+            repeats = runs.iloc[positions].set_index("repeat")
+            epochs = results.epochs[results.epochs["run_id"].isin(repeats["run_id"])]
+            series[name] = Series(name, repeats, epochs)
+        settings, reference = dict(zip(shared, values, strict=True)), series.pop("torch", None)
+        cells.append(Cell(settings, label(settings, axes), list(series.values()), reference))
+    fixed = {
+        name: row[name]
+        for name in names
+        for row in rows
+        if name not in ("framework", *swept) and row[name] is not None
+    }
+    return Comparison(results.manifest, axes, fixed, cells)
+
+
+def _plain(value: Any) -> Any:
+    return None if pd.isna(value) else value

@@ -1,0 +1,129 @@
+"""The report's figures, in colours that colour-blind readers can tell apart."""
+
+import io
+import itertools
+import math
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from harness.report.comparison import Cell, Comparison
+
+MAX_CELLS = 36  # more would be too small to read
+
+_OUR_COLOURS = ("#0072B2", "#009E73", "#CC79A7", "#56B4E9")
+_TORCH_COLOUR = "#E69F00"
+_WIDTH_IN = 9
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    caption: str
+    png: bytes
+
+
+def draw_plots(comparison: Comparison) -> list[Plot]:
+    cells = comparison.cells[:MAX_CELLS]
+    ours = dict.fromkeys(series.name for cell in cells for series in cell.ours)
+    colours = dict(zip(ours, itertools.cycle(_OUR_COLOURS), strict=False), torch=_TORCH_COLOUR)
+    return [
+        Plot(
+            "epoch_time",
+            "Epoch time",
+            "The slowest rank's median epoch; shorter is better. Whiskers span the repeats.",
+            _bars(cells, colours, "epoch_time_s", "seconds per epoch", "%.2f"),
+        ),
+        Plot(
+            "accuracy",
+            "Accuracy",
+            "On the test images, after each epoch. Curves that agree lie on top of each other.",
+            _curves(cells, colours, "test_accuracy", "test accuracy, %", 100),
+        ),
+        Plot(
+            "loss",
+            "Loss",
+            "The mean cross-entropy over each epoch's training samples.",
+            _curves(cells, colours, "train_loss", "training loss", 1),
+        ),
+        Plot(
+            "allreduce",
+            "allReduce traffic",
+            "The gradient payload that one rank hands in. A single worker exchanges nothing.",
+            _bars(cells, colours, "allreduce_mb_per_epoch", "MB per epoch", "%.1f"),
+        ),
+    ]
+
+
+def _bars(cells: list[Cell], colours: dict[str, str], column: str, unit: str, form: str) -> bytes:
+    most = max(len(cell.series) for cell in cells)
+    figure = Figure((_WIDTH_IN, 1.2 + len(cells) * (0.12 + 0.2 * most)), layout="constrained")
+    axes, thickness = figure.subplots(), 0.8 / most
+    for row, cell in enumerate(cells):
+        for place, series in enumerate(cell.series):
+            y = row + (place - (len(cell.series) - 1) / 2) * thickness
+            values, middle = series.finished[column], series.median(column)
+            if values.empty:
+                text, end = f"{series.name}: {series.runs['status'].iloc[0]}", 0
+            else:
+                text, end = form % middle, values.max()
+                axes.barh(y, middle, thickness, color=colours[series.name], label=series.name)
+                if values.min() < end:
+                    axes.hlines(y, values.min(), end, color="black", linewidth=1)
+            axes.annotate(text, (end, y), (4, 0), textcoords="offset points", va="center", size=8)
+    axes.set_yticks(range(len(cells)), [_title(cell, 44) for cell in cells], size=9)
+    axes.set(
+        xlabel=unit, xlim=(0, max(axes.dataLim.xmax, 0) * 1.1 or 1), ylim=(len(cells) - 0.5, -0.5)
+    )
+    return _finish(figure)
+
+
+def _curves(
+    cells: list[Cell], colours: dict[str, str], column: str, unit: str, scale: float
+) -> bytes:
+    across = min(len(cells), 2 if len(cells) == 4 else 3)
+    down = math.ceil(len(cells) / across)
+    figure = Figure((_WIDTH_IN, 1.1 + 2 * down), layout="constrained")
+    panels = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
+    for axes, cell in zip(panels, cells, strict=False):
+        for series in cell.series:
+            curve = series.epochs.groupby("epoch")[column].median() * scale
+            style: dict[str, Any] = {"marker": "o"}
+            if series is cell.reference:
+                style = {"marker": "x", "linestyle": "--"}
+            axes.plot(curve, color=colours[series.name], label=series.name, **style)
+        axes.set_title(_title(cell, 100 // across), size=9)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.25)
+    for axes in panels[len(cells) :]:
+        axes.remove()
+    figure.supxlabel("epoch", size=10)
+    figure.supylabel(unit, size=10)
+    return _finish(figure)
+
+
+def _title(cell: Cell, width: int) -> str:
+    return textwrap.fill(cell.label + " *" * cell.oversubscribed, width)
+
+
+def _finish(figure: Figure) -> bytes:
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        handles, names = axes.get_legend_handles_labels()
+        entries.update(zip(names, handles, strict=True))
+    if entries:
+        figure.legend(
+            list(entries.values()),
+            list(entries),
+            loc="outside upper center",
+            ncols=4,
+            frameon=False,
+        )
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=130)
+    return png.getvalue()

@@ -1,0 +1,83 @@
+"""The comparison table as text, the same in the terminal, in Markdown and in HTML."""
+
+import math
+from dataclasses import dataclass
+
+from harness.report.comparison import Cell, Comparison, Series
+
+_MISSING = "-"
+_PAIRED = {  # heading: (column, scale, decimals)
+    "accuracy %": ("test_accuracy", 100, 2),
+    "epoch s": ("epoch_time_s", 1, 3),
+    "allReduce MB": ("allreduce_mb_per_epoch", 1, 1),
+    "peak MB": ("peak_rss_mb", 1, 0),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: list[str]
+    rows: list[list[str]]
+    notes: list[str]  # how to read it
+    problems: list[str]  # runs that did not finish, and parity that did not pass
+
+
+def comparison_table(comparison: Comparison) -> Table:
+    headings = [*comparison.axes, "transport", "speed-up", "parity", *_PAIRED]
+    torch_alone: list[Series | None] = [None]
+    rows = [
+        _row(comparison, cell, ours)
+        for cell in comparison.cells
+        for ours in cell.ours or torch_alone
+    ]
+    notes = ["Pairs are impl / torch. Speed-up is torch's epoch time over impl's."]
+    if (repeats := comparison.manifest["repeats"]) > 1:
+        notes.append(f"Medians of {repeats} repeats, with the range of the paired speed-ups.")
+    if any(cell.oversubscribed for cell in comparison.cells):
+        cores = comparison.manifest["hardware"]["cores"]
+        notes.append(f"* Oversubscribed: more compute threads than the {cores} cores.")
+    problems = [problem for cell in comparison.cells for problem in _problems(cell)]
+    return Table(headings, rows, notes, list(dict.fromkeys(problems)))
+
+
+def _row(comparison: Comparison, cell: Cell, ours: Series | None) -> list[str]:
+    lead = ours or cell.series[0]
+    transports = lead.runs["transport_used"].dropna().unique()
+    parities = set(lead.runs["parity"])
+    return [
+        *(_MISSING if cell.settings[a] is None else str(cell.settings[a]) for a in comparison.axes),
+        ", ".join(transports) or _MISSING,
+        _speed_up(cell, ours) + "*" * cell.oversubscribed,
+        next(each for each in ("fail", "pass", "unchecked") if each in parities),
+        *(
+            " / ".join(_figure(series, *how) for series in (ours, cell.reference))
+            for how in _PAIRED.values()
+        ),
+    ]
+
+
+def _speed_up(cell: Cell, ours: Series | None) -> str:
+    ratios = cell.speed_ups(ours) if ours else None
+    if ratios is None or ratios.empty:
+        stopped = [s.runs["status"].iloc[0] for s in cell.series if s.finished.empty]
+        return stopped[0] if stopped else _MISSING
+    spread = f" ({ratios.min():.2f}-{ratios.max():.2f})" if len(ratios) > 1 else ""
+    return f"{ratios.median():.2f}x{spread}"
+
+
+def _figure(series: Series | None, column: str, scale: float, decimals: int) -> str:
+    value = series.median(column) if series else math.nan
+    return _MISSING if math.isnan(value) else f"{value * scale:.{decimals}f}"
+
+
+def _problems(cell: Cell) -> list[str]:
+    problems = []
+    for series in cell.series:
+        title = f"{series.name} {cell.label}".strip()
+        for run in series.runs.to_dict("records"):
+            if run["status"] != "ok":
+                problems.append(f"{title}: {run['status']}. {run['error'].splitlines()[0]}")
+            if run["parity"] != "pass" and cell.reference and series is not cell.reference:
+                detail = run["parity_detail"].splitlines()[0]
+                problems.append(f"{title}: parity {run['parity']}, {detail}")
+    return problems

@@ -1,0 +1,122 @@
+"""One rank's DDP training loop, over tensors held in memory."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+_WARM_UP_STEPS = 5  # DDP rebuilds its buckets in the first ones
+_EVALUATION_BATCH = 1000
+
+
+class Samples(NamedTuple):
+    inputs: Tensor
+    labels: Tensor
+
+
+class EpochResult(NamedTuple):
+    epoch: int  # counted from 1
+    train_loss: float  # over all ranks, as are the next two
+    test_correct: int
+    test_samples: int
+    seconds: float  # on this rank, with batching and without evaluation
+
+
+def fused_optimizer(model: nn.Module, kind: str, **options: Any) -> torch.optim.Optimizer:
+    """On the CPU, torch's default is a Python loop over the parameters."""
+    return getattr(torch.optim, kind)(model.parameters(), fused=True, **options)
+
+
+class Replica:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.model, self.optimizer = model, optimizer
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
+        self._forward = _ddp(model) if self.world_size > 1 else model
+
+    def train_step(self, samples: Samples, batch: Tensor) -> float:
+        """One step on the global batch. Returns this rank's part of its summed loss."""
+        rows = batch[self._share(batch.shape[0])]
+        count = rows.shape[0]
+        self.optimizer.zero_grad()
+        logits = self._forward(samples.inputs.index_select(0, rows))
+        loss = nn.functional.cross_entropy(logits, samples.labels.index_select(0, rows))
+        weight = count * self.world_size / batch.shape[0]  # DDP averages the ranks equally
+        (loss if weight == 1 else loss * weight).backward()
+        self.optimizer.step()
+        return loss.item() * count if count else 0.0
+
+    @torch.inference_mode()
+    def evaluate(self, samples: Samples) -> tuple[int, int]:
+        """Over all ranks: how many samples were classified correctly, and how many were scored."""
+        inputs, labels = (each[self._share(len(each))].split(_EVALUATION_BATCH) for each in samples)
+        hits = torch.cat(
+            [self.model(x).argmax(1) == y for x, y in zip(inputs, labels, strict=True)]
+        )
+        return int(self.total(hits.sum().item())), int(self.total(len(hits)))
+
+    def total(self, number: float) -> float:
+        """The sum over the ranks."""
+        value = torch.tensor(number, dtype=torch.float64)
+        if self.world_size > 1:
+            dist.all_reduce(value)
+        return value.item()
+
+    def warm_up(self, train: Samples, batch_size: int) -> None:
+        """Take a few steps, then undo them."""
+        weights, state = copy.deepcopy((self.model.state_dict(), self.optimizer.state_dict()))
+        for _ in range(_WARM_UP_STEPS):
+            self.train_step(train, torch.arange(min(batch_size, len(train.labels))))
+        self.model.load_state_dict(weights)
+        self.optimizer.load_state_dict(state)
+
+    def payload_bytes_per_step(self, train: Samples) -> int:
+        """What DDP hands to all-reduce. A counting hook slows it down, so a copy is counted."""
+        if self.world_size == 1:
+            return 0
+        sizes = []
+
+        def count(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+            sizes.append(bucket.buffer().nbytes)
+            return allreduce_hook(group, bucket)
+
+        counted = _ddp(copy.deepcopy(self.model))
+        counted.register_comm_hook(None, count)
+        counted(train.inputs[:2]).sum().backward()
+        return sum(sizes)
+
+    def fit(
+        self,
+        train: Samples,
+        test: Samples,
+        *,
+        epochs: int,
+        batch_size: int,
+        order: Callable[[int], Tensor],
+    ) -> Iterator[EpochResult]:
+        """Yield after each epoch. `order(epoch)` is its shuffle, the same on every rank."""
+        for epoch in range(epochs):
+            self.model.train()
+            if self.world_size > 1:
+                dist.barrier()
+            started = time.perf_counter()
+            loss_sum = sum(self.train_step(train, rows) for rows in order(epoch).split(batch_size))
+            seconds = time.perf_counter() - started
+            self.model.eval()
+            train_loss = self.total(loss_sum) / len(train.labels)
+            yield EpochResult(epoch + 1, train_loss, *self.evaluate(test), seconds)
+
+    def _share(self, samples: int) -> slice:
+        """This rank's part, as `tensor_split` would cut it."""
+        size, remainder = divmod(samples, self.world_size)
+        start = self.rank * size + min(self.rank, remainder)
+        return slice(start, start + size + (self.rank < remainder))
+
+
+def _ddp(model: nn.Module) -> nn.parallel.DistributedDataParallel:
+    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
