@@ -32,15 +32,15 @@ float32 = dtype(np.dtype("float32"), 2)
 float64 = dtype(np.dtype("float64"), 2)
 
 _BY_WIDTH = (bool_, uint8, int32, int64, float32, float64)
-_BY_NUMPY = {each._numpy: each for each in _BY_WIDTH}
+BY_NUMPY = {each._numpy: each for each in _BY_WIDTH}
 
 
 def of(numpy_dtype: np.dtype[Any]) -> dtype:
     """Our name for a NumPy type."""
     try:
-        return _BY_NUMPY[numpy_dtype]
+        return BY_NUMPY[numpy_dtype]
     except KeyError:
-        known = ", ".join(each.name for each in _BY_NUMPY)
+        known = ", ".join(each.name for each in BY_NUMPY)
         raise TypeError(f"a tensor cannot hold {numpy_dtype}. Convert to one of {known}.") from None
 
 

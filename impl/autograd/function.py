@@ -1,14 +1,17 @@
 """Ops with a user's own backward."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from impl.autograd.graph import Edge, Node, Version
+from impl.autograd.graph import Delivery, Edge, Node
 from impl.autograd.mode import grad_mode, no_grad
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array, dispatch
+
+_Form = tuple[tuple[int, ...], np.dtype[Any]]
 
 
 class FunctionCtx:
@@ -61,31 +64,36 @@ class Function:
 
 
 class _FunctionNode(Node):
+    steps: list[tuple[Edge, np.dtype[Any]]]
+
     def __init__(
         self, function: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: list[Any]
     ) -> None:
-        inputs = [arg for arg, needed in zip(args, ctx.needs_input_grad, strict=True) if needed]
-        edges: list[Edge] = [each._edge for each in inputs]
-        super().__init__(function.__name__, edges)
+        inputs = itertools.compress(args, ctx.needs_input_grad)
+        saved = [each for each in ctx.saved_tensors if each is not None]
+        super().__init__(
+            function.__name__,
+            [(each._edge, each._array.dtype) for each in inputs],
+            [(each._version, each._version.count) for each in saved],
+        )
         self.outputs = len(outputs)
-        versions: list[Version] = [each._version for each in ctx.saved_tensors if each is not None]
-        self.guards = [(version, version.count) for version in versions]
-        self._function = function
-        self._ctx = ctx
-        self._input_dtypes = [each._array.dtype for each in inputs]
+        self._function, self._ctx = function, ctx
         self._output_forms = [
             (out.shape, out._array.dtype) if isinstance(out, Tensor) else None for out in outputs
         ]
 
-    def backward(self, grads: Sequence[Array | None]) -> Iterator[tuple[Array | None, bool]]:
-        return ((grad, False) for grad in dispatch(self._call_backward, *grads))
+    def backward(self, grads: Sequence[Array | None]) -> Iterator[Delivery]:
+        forms = [(shape, dtype) for (_, _, shape), dtype in self.steps]
+        results = dispatch(self._call_backward, forms, *grads)
+        for (edge, _), grad in zip(self.steps, results, strict=True):
+            if grad is not None:
+                yield edge, grad, False
 
     def release(self) -> None:
-        if self.guards:
-            self._ctx.saved_tensors = ()
-            self.released = True
+        super().release()
+        self._ctx.saved_tensors = ()
 
-    def _call_backward(self, *grads: Array | None) -> tuple[Array | None, ...]:
+    def _call_backward(self, forms: list[_Form], *grads: Array | None) -> tuple[Array | None, ...]:
         # Copies, because other nodes may share these arrays and the user may write to them.
         given = [
             form and wrap(np.zeros(*form) if grad is None else grad.copy())
@@ -99,19 +107,19 @@ class _FunctionNode(Node):
                 f"{self.name}.backward returned {len(returned)} gradients for {len(needs)} "
                 "inputs. Return one per input, None where there is none."
             )
-        wanted = [grad for grad, needed in zip(returned, needs, strict=False) if needed]
-        return tuple(map(self._conform, wanted, self.edges, self._input_dtypes))
+        return tuple(map(self._conform, itertools.compress(returned, needs), forms))
 
-    def _conform(self, grad: Any, edge: Edge, dtype: np.dtype[Any]) -> Array | None:
+    def _conform(self, grad: Any, form: _Form) -> Array | None:
+        shape, dtype = form
         if grad is None:
             return None
         if not isinstance(grad, Tensor):
             raise TypeError(f"{self.name}.backward returned {type(grad).__name__}, not a tensor")
-        sizes = zip(reversed(edge.shape), reversed(grad.shape), strict=False)
-        if grad.ndim < len(edge.shape) or any(size not in (1, got) for size, got in sizes):
+        sizes = zip(reversed(shape), reversed(grad.shape), strict=False)
+        if grad.ndim < len(shape) or any(size not in (1, got) for size, got in sizes):
             raise RuntimeError(
                 f"{self.name}.backward returned a gradient of shape {grad.shape} "
-                f"for an input of shape {edge.shape}"
+                f"for an input of shape {shape}"
             )
         return grad._array.astype(dtype, copy=False)
 

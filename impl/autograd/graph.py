@@ -1,16 +1,26 @@
-"""What a backward graph is made of. It holds raw arrays and points only towards its leaves, so it
-has no cycles and is freed with the last tensor that came from it.
+"""What a backward graph is made of.
+
+It holds raw arrays and points only towards its leaves. So it has no cycles, and is freed with the
+last tensor that came from it.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from impl.backend import Array, dispatch
 from impl.ops.op import Gradient
+
+# Where a tensor's gradient goes: the target, which of its outputs the tensor is, and its shape.
+Edge: TypeAlias = "tuple[Node | Leaf, int, tuple[int, ...]]"
+# A gradient on its way along an edge, and whether nothing else refers to its memory.
+Delivery: TypeAlias = "tuple[Edge, Array, bool]"
+
+_births = itertools.count()
 
 
 class Version:
@@ -19,12 +29,11 @@ class Version:
     count = 0
 
 
-class Edge(NamedTuple):
-    """Where one tensor's gradient goes."""
+class Slot(NamedTuple):
+    """A leaf's place in a flat gradient buffer."""
 
-    target: Node | Leaf
-    output: int  # which of the target's outputs the tensor is
-    shape: tuple[int, ...]
+    claim: Callable[[], Array]  # the memory to write a new gradient to
+    lend: Callable[[], None]  # says that user code now holds that memory
 
 
 class Leaf:
@@ -35,84 +44,51 @@ class Leaf:
         self.version = Version()  # of `grad`; each new gradient has a new one
         self.slot: Slot | None = None
 
-    def vacant_slot(self) -> Array | None:
-        """Where the next gradient may be written directly, if anywhere."""
-        return self.slot.claim() if self.slot and self.grad is None else None
-
     def receive(self, grad: Array, owned: bool) -> None:
         """The first gradient overwrites and later ones add. A borrowed array is never kept."""
         if self.grad is not None:
             dispatch(np.add, self.grad, grad, self.grad)
             self.version.count += 1
             return
-        slot = self.vacant_slot()
-        if slot is None:
+        if self.slot is None:
             self.grad = grad if owned else dispatch(np.copy, grad, "C")
         else:
-            if grad is not slot:
-                dispatch(np.copyto, slot, grad)
-            self.grad = slot
+            self.grad = self.slot.claim()
+            if grad is not self.grad:
+                dispatch(np.copyto, self.grad, grad)
         self.version = Version()
-
-
-class Slot(NamedTuple):
-    """A leaf's place in a flat gradient buffer."""
-
-    claim: Callable[[], Array]  # the memory to write a new gradient to
-    lend: Callable[[], None]  # says that user code now holds that memory
 
 
 class Node:
     """One op or `Function` call, as backward sees it."""
 
-    after_backward: tuple[Callable[[], None], ...] = ()  # run once a pass through here has ended
     outputs = 1
+    after_backward: tuple[Callable[[], None], ...] = ()  # run once a pass through here has ended
 
-    def __init__(self, name: str, edges: list[Edge]) -> None:
+    def __init__(self, name: str, steps: list[Any], guards: list[tuple[Version, int]]) -> None:
         self.name = name
-        self.edges = edges
-        self.guards: list[tuple[Version, int]] = []  # the saved tensors' versions when saved
-        self.released = False
+        self.birth = next(_births)
+        self.steps = steps  # one for each input that needs a gradient
+        self.guards = guards  # of the saved tensors: each one's version, and its count when saved
 
     def __repr__(self) -> str:
         return f"<{self.name} backward>"
 
-    def backward(self, grads: Sequence[Array | None]) -> Iterator[tuple[Array | None, bool]]:
-        """Yield, edge by edge, a gradient and whether nothing else refers to its memory."""
+    def backward(self, grads: Sequence[Array | None]) -> Iterator[Delivery]:
+        """Yield the inputs' gradients. The engine delivers each before it asks for the next."""
         raise NotImplementedError
 
     def release(self) -> None:
-        """Drop what was saved for backward, if anything was."""
-        raise NotImplementedError
-
-    def check(self) -> None:
-        if self.released:
-            raise RuntimeError(
-                f"backward ran through {self.name} a second time, after its saved tensors were "
-                "freed. Pass retain_graph=True to the first backward."
-            )
-        for version, saved_at in self.guards:
-            if version.count != saved_at:
-                raise RuntimeError(
-                    f"a tensor that {self.name} saved for backward was modified by an in-place "
-                    "operation. Change a clone of it, or call backward first."
-                )
+        """Free the saved tensors."""
+        self.steps = []
 
 
 class OpNode(Node):
-    def __init__(self, name: str) -> None:
-        super().__init__(name, [])
-        self.gradients: list[tuple[Gradient, list[Any]]] = []  # per edge, with what it reads
+    steps: list[tuple[Edge, Gradient, list[Any]]]  # with the values that the gradient reads
 
-    def backward(self, grads: Sequence[Array | None]) -> Iterator[tuple[Array | None, bool]]:
-        for (target, _, _), (gradient, saved) in zip(self.edges, self.gradients, strict=True):
-            if gradient.takes_out:
-                out = target.vacant_slot() if isinstance(target, Leaf) else None
-                yield dispatch(gradient.kernel, grads[0], *saved, out), True
-            else:
-                yield dispatch(gradient.kernel, grads[0], *saved), False
-
-    def release(self) -> None:
-        if self.guards:
-            self.gradients.clear()
-            self.released = True
+    def backward(self, grads: Sequence[Array | None]) -> Iterator[Delivery]:
+        for edge, (_, kernel, _, takes_out), saved in self.steps:
+            target = edge[0]
+            if takes_out and type(target) is Leaf and target.slot and target.grad is None:
+                saved = [*saved, target.slot.claim()]  # write straight into the flat buffer
+            yield edge, dispatch(kernel, grads[0], *saved), takes_out

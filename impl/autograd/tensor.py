@@ -16,6 +16,8 @@ from impl.backend import Array, dispatch
 from impl.backend.dispatch import observe
 from impl.ops.op import Op
 
+_UNCHANGING = Version()  # of an op's extras, which no tensor can reach
+
 
 class Tensor:
     """An n-dimensional array that can record how it was computed. Make one with `impl.tensor`."""
@@ -45,7 +47,7 @@ class Tensor:
 
     @property
     def dtype(self) -> dtypes.dtype:
-        return dtypes.of(self._array.dtype)
+        return dtypes.BY_NUMPY[self._array.dtype]
 
     def dim(self) -> int:
         return self._array.ndim
@@ -120,7 +122,7 @@ class Tensor:
         elif requires_grad:
             if not self.dtype.is_floating_point:
                 raise RuntimeError(f"only floating-point tensors have gradients, not {self.dtype}")
-            self._edge = Edge(self._as_leaf(), 0, self.shape)
+            self._edge = self._as_leaf(), 0, self.shape
         self._requires_grad = bool(requires_grad)
         return self
 
@@ -181,8 +183,8 @@ class Tensor:
         engine.backward(self._edge, seed, bool(retain_graph))
 
     def _zero_grad(self, set_to_none: bool) -> None:
-        if set_to_none:
-            self.grad = None
+        if set_to_none and self._leaf:
+            self._leaf.grad = self._grad = None
         elif self.grad is not None:
             self.grad.zero_()
 
@@ -193,7 +195,7 @@ class Tensor:
 
     def _attach(self, node: Node, output: int) -> None:
         self._grad_fn, self._requires_grad = node, True
-        self._edge = Edge(node, output, self._array.shape)
+        self._edge = node, output, self._array.shape
 
     def _require_same_form(self, other: Tensor, role: str) -> None:
         if (other.dtype, other.shape) != (self.dtype, self.shape):
@@ -263,35 +265,38 @@ def wrap(array: Array, version: Version | None = None) -> Tensor:
 
 def apply(op: Op, *args: Any) -> Tensor:
     """Run an op on tensors and plain values, and add it to the graph if a gradient is wanted."""
-    values = [arg._array if isinstance(arg, Tensor) else arg for arg in args]
+    # Both lists follow `op.names`. A value that is no tensor has no version.
+    values: list[Any] = []
+    versions: list[Version | None] = []
+    wanted = False
+    for arg in args:
+        if isinstance(arg, Tensor):
+            values.append(arg._array)
+            versions.append(arg._version)
+            wanted |= arg._requires_grad
+        else:
+            values.append(arg)
+            versions.append(None)
+
     results = dispatch(op.forward, *values)
-    if not op.has_extras:
-        results = (results,)
-    is_view = op.may_be_view and np.may_share_memory(results[0], values[0])
-    out = wrap(results[0], args[0]._version if is_view else None)
-    if grad_mode.enabled:
-        for gradient in op.gradients:
-            if getattr(args[gradient.argument], "_requires_grad", False):
-                _add_node(op, (*args, out), (*values, *results), out)
-                break
-    return out
+    result = results[0] if op.extras else results
+    is_view = op.may_be_view and np.may_share_memory(result, values[0])
+    out = wrap(result, versions[0] if is_view else None)
+    if not (wanted and op.gradients and grad_mode.enabled):
+        return out
 
-
-def _add_node(op: Op, tensors: tuple[Any, ...], values: tuple[Any, ...], out: Tensor) -> None:
-    """`tensors` and `values` follow `op.names`, except that the extras have no tensors."""
-    node = OpNode(op.name)
+    values += results if op.extras else (result,)
+    versions += [out._version] + [_UNCHANGING] * op.extras
+    steps, guards = [], []
     for gradient in op.gradients:
-        source = tensors[gradient.argument]
-        if not getattr(source, "_requires_grad", False):
-            continue
-        saved = []
-        for position, shape_only in gradient.reads:
-            saved.append(values[position].shape if shape_only else values[position])
-            if position >= len(tensors):
-                node.guards.append((Version(), 0))  # nothing can change an extra
-            elif not shape_only and isinstance(tensors[position], Tensor):
-                version = tensors[position]._version
-                node.guards.append((version, version.count))
-        node.edges.append(source._edge)
-        node.gradients.append((gradient, saved))
-    out._attach(node, 0)
+        source = args[gradient.argument]
+        if versions[gradient.argument] and source._requires_grad:
+            saved = []
+            for position, shape_only in gradient.reads:
+                saved.append(values[position].shape if shape_only else values[position])
+                if not shape_only and (version := versions[position]):
+                    guards.append((version, version.count))
+            steps.append((source._edge, gradient, saved))
+    if steps:
+        out._attach(OpNode(op.name, steps, guards), 0)
+    return out

@@ -7,7 +7,9 @@ from impl.backend import Array
 
 def epoch_order(samples: int, seed: int, epoch: int) -> Array:
     """A shuffle that depends on the seed and the epoch alone, never on the number of ranks."""
-    return np.random.default_rng([seed, epoch]).permutation(samples)
+    # As a child of the seed. The entropy [seed, 0] would repeat the stream that drew the weights.
+    stream = np.random.SeedSequence(seed, spawn_key=(epoch,))
+    return np.random.default_rng(stream).permutation(samples)
 
 
 def batches(order: Array, batch_size: int) -> list[Array]:

@@ -31,15 +31,12 @@ class Gradient(NamedTuple):
 
 @dataclass(frozen=True)
 class Op:
+    name: str
     forward: Kernel
     names: tuple[str, ...]  # the arguments, "result", then the extras
-    has_extras: bool
+    extras: int
     may_be_view: bool
     gradients: list[Gradient] = field(default_factory=list)
-
-    @property
-    def name(self) -> str:
-        return self.forward.__name__
 
     def gradient(self, argument: str) -> Callable[[Kernel], Kernel]:
         """Declare the gradient of one argument."""
@@ -60,7 +57,7 @@ class Op:
 def op(*, extras: tuple[str, ...] = (), may_be_view: bool = False) -> Callable[[Kernel], Op]:
     """Declare an op. With `extras`, it returns those after its result, for its gradients' use."""
     return lambda forward: Op(
-        forward, (*_inputs(forward), "result", *extras), bool(extras), may_be_view
+        forward.__name__, forward, (*_inputs(forward), "result", *extras), len(extras), may_be_view
     )
 
 

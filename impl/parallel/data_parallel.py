@@ -30,7 +30,8 @@ class DistributedDataParallel(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self.module(*args, **kwargs)
         if is_grad_enabled() and dist.get_world_size() > 1:
-            self._buckets = self._buckets or self._pack()
+            if not self._buckets:
+                self._buckets = self._pack()
             nodes = [tensor.grad_fn for tensor in _tensors_in(output) if tensor.grad_fn]
             if not nodes:
                 raise RuntimeError(
