@@ -39,6 +39,10 @@ class Replica:
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self._forward = _ddp(model) if self.world_size > 1 else model
 
+    def close(self) -> None:
+        """Let go of the process group."""
+        del self._forward
+
     def train_step(self, samples: Samples, batch: Tensor) -> float:
         """One step on the global batch. Returns this rank's part of its summed loss."""
         rows = batch[self._share(batch.shape[0])]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import torch
 
@@ -21,7 +21,9 @@ from reference_torch.loop import Replica, Samples, fused_optimizer
 def join(job: Job, settings: Settings, data: Images) -> Iterator[Trainee]:
     torch.set_num_threads(settings.threads)
     with gloo_group(job.rank, job.world_size, job.scratch_file, job.timeout):
-        yield Reference(settings, data)
+        reference = Reference(settings, data)
+        with closing(reference.replica):
+            yield reference
 
 
 class Reference(Trainee):
@@ -32,19 +34,19 @@ class Reference(Trainee):
         self.model = models.mlp(data.input_shape, data.num_classes, **settings.model.options())
         optimizer = settings.optimizer
         self.optimizer = fused_optimizer(self.model, optimizer.class_name, **optimizer.options())
-        self._replica = Replica(self.model, self.optimizer)
+        self.replica = Replica(self.model, self.optimizer)
         self._settings = settings
         self._train = Samples(*self._samples(data, data.train, settings.train_samples))
         self._test = Samples(*self._samples(data, data.test))
 
     def warm_up(self) -> None:
-        self._payload_per_step = self._replica.payload_bytes_per_step(self._train)
-        self._replica.warm_up(self._train, self._settings.batch_size)
+        self._payload_per_step = self.replica.payload_bytes_per_step(self._train)
+        self.replica.warm_up(self._train, self._settings.batch_size)
 
     def epochs(self) -> Iterator[Epoch]:
         settings, samples = self._settings, len(self._train.labels)
         payload = self._payload_per_step * math.ceil(samples / settings.batch_size)
-        for result in self._replica.fit(
+        for result in self.replica.fit(
             self._train,
             self._test,
             epochs=settings.epochs,
@@ -54,5 +56,5 @@ class Reference(Trainee):
             yield Epoch(*result, payload)
 
     def step(self, batch: Array) -> float:
-        loss_sum = self._replica.train_step(self._train, torch.tensor(batch))
-        return self._replica.total(loss_sum) / len(batch)
+        loss_sum = self.replica.train_step(self._train, torch.tensor(batch))
+        return self.replica.total(loss_sum) / len(batch)
