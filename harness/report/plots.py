@@ -63,6 +63,7 @@ def _bars(cells: list[Cell], colours: dict[str, str], column: str, unit: str, fo
     most = max(len(cell.series) for cell in cells)
     figure = Figure((_WIDTH_IN, 1.2 + len(cells) * (0.12 + 0.2 * most)), layout="constrained")
     axes, thickness = figure.subplots(), 0.8 / most
+    longest = 0.0
     for row, cell in enumerate(cells):
         for place, series in enumerate(cell.series):
             y = row + (place - (len(cell.series) - 1) / 2) * thickness
@@ -71,14 +72,13 @@ def _bars(cells: list[Cell], colours: dict[str, str], column: str, unit: str, fo
                 text, end = f"{series.name}: {series.runs['status'].iloc[0]}", 0
             else:
                 text, end = form % middle, values.max()
+                longest = max(longest, end)
                 axes.barh(y, middle, thickness, color=colours[series.name], label=series.name)
                 if values.min() < end:
                     axes.hlines(y, values.min(), end, color="black", linewidth=1)
             axes.annotate(text, (end, y), (4, 0), textcoords="offset points", va="center", size=8)
     axes.set_yticks(range(len(cells)), [_title(cell, 44) for cell in cells], size=9)
-    axes.set(
-        xlabel=unit, xlim=(0, max(axes.dataLim.xmax, 0) * 1.1 or 1), ylim=(len(cells) - 0.5, -0.5)
-    )
+    axes.set(xlabel=unit, xlim=(0, longest * 1.1 or 1), ylim=(len(cells) - 0.5, -0.5))
     return _finish(figure)
 
 
