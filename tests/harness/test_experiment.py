@@ -1,0 +1,128 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from harness.errors import InputError
+from harness.experiment.plan import plan
+from harness.experiment.reading import read_experiment
+
+EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+SWEEP = (EXPERIMENTS / "dp_sweep.yaml").read_text()
+
+
+def test_the_bundled_experiments_are_valid():
+    cells = {path.stem: len(read_experiment(path).cells) for path in EXPERIMENTS.glob("*.yaml")}
+    assert cells == {"dp_sweep": 18, "quick": 4}
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        SWEEP.replace("0.01", "1e-2"),
+        SWEEP.replace("\n", "\r\n").encode("utf-8-sig"),
+        SWEEP.encode("utf-16"),
+        SWEEP.replace("sgd", "SGD").replace("epochs: 3", 'epochs: "3"'),
+        SWEEP.replace("{name: sgd, lr: 0.01,", "{<<: {name: sgd, lr: 5}, lr: 0.01,"),
+        SWEEP.replace("[1, 2, 4]", "[1, 2, 2, 4]"),
+    ],
+)
+def test_other_spellings_mean_the_same(read, variant):
+    assert read(variant) == read(SWEEP)
+
+
+def test_an_exponent_is_a_number(read):
+    assert read("optimizer: {name: sgd, lr: 1e-3}").cells[0].optimizer.lr == 0.001
+
+
+BAD_FILES = {
+    "epochs: 1\nbatchsize: 8": '2: unknown setting "batchsize". Did you mean "batch_size"?',
+    "sweep:\n  seed: [1]\n  worker: [1]": '3: unknown setting "worker". Did you mean "workers"?',
+    "lr: 0.1": '1: unknown setting "lr". Did you mean "optimizer.lr"?',
+    "compile: true": '1: unknown setting "compile". Use one of batch_size, dataset,',
+    "optimizer:\n  name: sgd\n  momentun: 1": '3: unknown sgd option "momentun". Did you mean',
+    "optimizer: adam\noptimizer.momentum: 1": '2: unknown adam option "momentum". Use one of',
+    "seed: 1\nepochs: 1\nseed: 2": '3: "seed" is given twice, first at sweep.yaml:1. Keep one',
+    "optimizer: {name: sgd, lr: 1, lr: 2}": '1: "lr" is given twice',
+    "seed: 1\nsweep:\n  seed: [2]": '3: "seed" is also set at sweep.yaml:1. Keep one',
+    "seed: 1\nepochs: three": '2: epochs cannot be "three". Give a whole number, 1 or more.',
+    "epochs: true": "1: epochs cannot be true. Give a whole number",
+    "epochs: 2.5": "1: epochs cannot be 2.5. Give a whole number",
+    "epochs:": "1: epochs cannot be empty. Give a whole number",
+    "sweep:\n  workers:\n  - 1\n  - 0": "4: workers cannot be 0. Give a whole number, 1 to",
+    "workers: [1, 2]": "1: workers cannot be a list here. Move it under sweep.",
+    "sweep: {workers: []}": "1: workers has nothing to sweep.",
+    "sweep: {repeats: [1, 2]}": "1: repeats cannot be swept.",
+    "sweep: [workers]": '1: sweep cannot be ["workers"]. Give lines such as',
+    "optimizer:\n  name: sgd\n  lr: .nan": "3: optimizer.lr cannot be NaN. Give a number",
+    "optimizer: {name: sgd, nesterov: true}": "1: nesterov needs momentum. Give",
+    "optimizer: {lr: 1}": "1: optimizer has no name. Give sgd or adam",
+    "optimizer: rmsprop": '1: optimizer cannot be "rmsprop". Give sgd or adam.',
+    "model: {name: mlp, hidden: [0]}": "1: model.hidden cannot be [0]. Give a list of widths",
+    "target_accuracy: 95": "1: target_accuracy cannot be 95. Give a fraction",
+    "train_samples: 60001": "1: train_samples cannot be 60001. Give all, or",
+    "transport: tcp": '1: transport cannot be "tcp". Give auto, shm or dask.',
+    "name: ../elsewhere": '1: name cannot be "../elsewhere". Give a folder name',
+    "repeats: 6000": " that is 12000 runs. Sweep 10000 or fewer",
+    "": "1: the file cannot be empty. Give lines such as",
+    "seed: 1\n\tepochs: 1": "2: not valid YAML",
+    "sweep: {workers: [1, 2}\n": "1: not valid YAML",
+    "seed: !!python/object/apply:os.getpid []": "1: the tag",
+    "seed: &a [*a]": "1: nested too deeply",
+    "\x00": "1: not readable as YAML",
+}
+
+
+@pytest.mark.parametrize("content", BAD_FILES)
+def test_a_bad_file_gets_one_line_with_its_place_and_remedy(read, content):
+    with pytest.raises(InputError) as caught:
+        read(content)
+    assert str(caught.value).startswith(f"sweep.yaml:{BAD_FILES[content]}")
+    assert "\n" not in str(caught.value)
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.integers(0, len(SWEEP)), st.integers(0, 8), st.text("\n :-[]{},&*!?'\"#%<a1.", max_size=4)
+)
+def test_any_edit_is_read_or_refused_in_one_line(read, start, length, inserted):
+    try:
+        outcome = [read(SWEEP[:start] + inserted + SWEEP[start + length :]).name]
+    except InputError as error:
+        outcome = str(error).splitlines()
+    assert len(outcome) == 1
+
+
+def test_set_replaces_values_lists_and_options(read):
+    experiment = read(
+        SWEEP, "framework=impl", "workers=3", "sweep.batch_size=[8]", "optimizer.lr=[1e-3, 1]",
+        "model.hidden=[5, 6]", "repeats=2",
+    )  # fmt: skip
+    assert experiment.repeats == 2
+    assert [
+        (c.workers, c.batch_size, c.optimizer.lr, c.optimizer.momentum, c.model.hidden)
+        for c in experiment.cells
+    ] == [(3, 8, 0.001, 0.9, (5, 6)), (3, 8, 1, 0.9, (5, 6))]
+
+
+def test_set_outranks_a_swept_option(read):
+    cells = read("sweep: {optimizer.lr: [1, 2]}", "optimizer={name: adam, lr: 3}").cells
+    assert {cell.optimizer.lr for cell in cells} == {3}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("epochs", "KEY=VALUE"), ("epoch=1", 'mean "epochs"'), ("seed=-1", "seed cannot be -1")],
+)
+def test_a_bad_set_names_the_flag(read, override, message):
+    with pytest.raises(InputError, match=f'^--set "{override}": .*{message}'):
+        read(SWEEP, override)
+
+
+def test_the_reference_runs_once_between_its_partners_and_the_order_turns(read):
+    groups = plan(read("repeats: 2\nsweep: {workers: [2, 3], transport: [shm, dask]}"))
+    names = [[run.settings.columns()["transport"] or "torch" for run in group] for group in groups]
+    assert names == [["shm", "torch", "dask"]] * 2 + [["dask", "torch", "shm"]] * 2
+    cells = [{(run.settings.workers, run.repeat) for run in group} for group in groups]
+    assert cells == [{(2, 0)}, {(3, 0)}, {(2, 1)}, {(3, 1)}]

@@ -1,0 +1,111 @@
+import itertools
+import re
+from unittest import mock
+
+import pytest
+
+import impl
+from harness import parity
+from harness.ranks import probing
+
+OPTIMIZERS = ["{name: sgd, lr: 0.01, momentum: 0.9}", "adam"]
+
+
+@pytest.fixture
+def check(workers, read):
+    def check(*overrides):
+        cells = read("train_samples: 1000\nworkers: 2", *overrides).cells
+        return parity.check_parity(workers, cells[0])
+
+    return check
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Spoils our optimiser's step, in the ranks, for the length of the parity check."""
+
+    def plant(fault):
+        def follow(*args):
+            step, calls = impl.optim.Optimizer.step, itertools.count()
+            with mock.patch.object(
+                impl.optim.Optimizer, "step", lambda self: fault(self, step, next(calls), args[3])
+            ):
+                return probing.follow(*args)  # the rank's own, which is not replaced
+
+        monkeypatch.setattr(probing, "follow", follow)
+
+    return plant
+
+
+def scale_gradient(optimizer, factor):
+    optimizer.param_groups[0]["params"][2].grad.mul_(factor)  # 3.weight
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("workers=1",),
+        ("workers=3", "transport=dask", "optimizer=adam"),
+        ("workers=3", "batch_size=2", "train_samples=5"),  # ranks with no sample
+        ("train_samples=1", "optimizer.lr=0.05"),  # memorised at once: nothing but rounding
+        ("optimizer.lr=1e-7", "optimizer.nesterov=true", "optimizer.weight_decay=0.1"),
+    ],
+)
+def test_correct_code_passes(check, overrides):
+    verdict = check(*overrides)
+    assert verdict.outcome == "pass"
+    assert 0 < verdict.error < parity.LIMIT
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_gradient_scaled_by_64_63_is_reported_with_its_step_and_tensor(check, plant, optimizer):
+    def fault(optimizer, step, call, steps):
+        is_short_batch = len(steps[call // 2].batch) == 1000 % 64
+        if call % 2 == 0 and is_short_batch:  # odd calls are given torch's gradients
+            scale_gradient(optimizer, 64 / 63)
+        step(optimizer)
+
+    plant(fault)
+    verdict = check(f"optimizer={optimizer}")
+    assert verdict.outcome == "fail"
+    assert verdict.error == pytest.approx(1 / 63, rel=1e-3)
+    assert verdict.detail.startswith("step 10: the gradient of 3.weight differs")
+    assert "1 of 10 steps" in verdict.detail
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_wrong_update_is_reported(check, plant, optimizer):
+    def fault(optimizer, step, call, steps):
+        optimizer.param_groups[0]["lr"] = optimizer.defaults["lr"] * 64 / 63
+        step(optimizer)
+
+    plant(fault)
+    verdict = check(f"optimizer={optimizer}")
+    assert verdict.outcome == "fail"
+    assert re.match(r"step \d+: the update of", verdict.detail)
+
+
+def test_nan_on_one_rank_fails(check, plant):
+    def fault(optimizer, step, call, steps):
+        step(optimizer)
+        scale_gradient(optimizer, float("nan") if impl.distributed.get_rank() == 1 else 1)
+
+    plant(fault)
+    verdict = check()
+    assert (verdict.outcome, verdict.error) == ("fail", float("inf"))
+
+
+def test_a_step_spoilt_once_is_retried_on_other_samples(check, plant):
+    def fault(optimizer, step, call, steps):
+        if len(steps) == parity.STEPS and call == 4:
+            scale_gradient(optimizer, 2)
+        step(optimizer)
+
+    plant(fault)
+    assert check().outcome == "pass"
+
+
+def test_a_diverging_reference_gives_no_verdict(check):
+    verdict = check("optimizer.lr=1e30")
+    assert verdict.outcome == "unchecked"
+    assert "torch itself diverged" in verdict.detail

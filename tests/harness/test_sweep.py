@@ -1,0 +1,130 @@
+import io
+import json
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+from rich.console import Console
+from threadpoolctl import threadpool_info
+
+from harness import sweep as sweep_module
+from harness.errors import InputError
+from harness.experiment.plan import plan
+from harness.parity import Verdict
+from harness.progress import Progress
+from harness.provenance import describe_environment, run_id
+from harness.ranks import training
+from harness.ranks.trainee import open_trainee
+from harness.results import ResultsWriter, read_results
+from reference_torch.models import mlp
+
+SMALL = "epochs: 2\ntrain_samples: 1000\ntarget_accuracy: 0.3\noptimizer.lr: 0.05\nworkers: 3\n"
+
+
+@pytest.fixture
+def sweep(workers, read, tmp_path):
+    def sweep(*overrides):
+        experiment, folder = read(SMALL, *overrides), tmp_path / "out"
+        writer = ResultsWriter(folder, experiment, describe_environment(workers.data), "test")
+        groups = plan(experiment)
+        progress = Progress(Console(file=io.StringIO()), [run for each in groups for run in each])
+        sweep_module.Sweep(workers, writer, progress).run(groups)
+        return read_results(folder)
+
+    return sweep
+
+
+def test_both_frameworks_train_alike_and_are_measured_alike(sweep, tmp_path, mnist):
+    results = sweep("transport=[shm, dask]")
+    runs, ours = results.runs, results.runs[results.runs["framework"] == "impl"]
+    assert runs["transport_used"].tolist() == ["shm", "gloo", "dask"]
+    assert set(zip(runs["status"], runs["parity"], runs["test_samples"], strict=True)) == {
+        ("ok", "pass", 10_000)
+    }
+    assert runs["train_loss"].tolist() == pytest.approx([runs["train_loss"][0]] * 3, rel=1e-3)
+    assert ours["train_loss"].nunique() == 1  # the transports give the same bits
+
+    payload = 16 * 109_386 * 4 / 1e6
+    assert runs["allreduce_mb_per_epoch"].tolist() == pytest.approx([payload] * 3)
+    assert ours["sent_mb_per_epoch"].tolist() == pytest.approx([4 * payload] * 2)
+    assert runs.loc[1, ["transport", "sent_mb_per_epoch", "compute_s"]].isna().all()
+    assert not ours.drop(columns="error").isna().any(axis=None)
+
+    inputs = torch.from_numpy(mnist.standardise(mnist.test.pixels))
+    for run in runs.itertuples():
+        epochs = results.epochs[results.epochs["run_id"] == run.run_id]
+        assert epochs["epoch"].tolist() == [1, 2]
+        assert run.epoch_time_s == pytest.approx(epochs["epoch_time_s"].median())
+        assert run.epochs_to_target == epochs["epoch"][epochs["test_accuracy"] >= 0.3].min()
+        model = mlp((1, 28, 28), 10, (128, 64))
+        saved = tmp_path / "out" / "runs" / run.run_id / "model.safetensors"
+        model.load_state_dict(safetensors.torch.load_file(saved))
+        accuracy = (model(inputs).argmax(1).numpy() == mnist.test.labels).mean()
+        assert accuracy == pytest.approx(run.test_accuracy, abs=2e-4)
+
+
+def test_a_diverged_run_is_a_row_and_the_sweep_goes_on(sweep):
+    runs = sweep("workers=2", "optimizer.lr=[1e30, 0.05]").runs
+    assert runs["status"].tolist() == ["diverged", "diverged", "ok", "ok"]
+    assert "Lower optimizer.lr" in runs["error"][0]
+
+
+def test_a_failed_run_keeps_its_ranks_traceback(sweep, monkeypatch):
+    def train(job, settings, *args):
+        if settings.framework == "impl" and job.rank == 1:
+            raise KeyError("planted")
+        return training.train(job, settings, *args)
+
+    monkeypatch.setattr(training, "train", train)
+    runs = sweep("workers=2").runs
+    assert runs["status"].tolist() == ["failed", "ok"]
+    assert runs["parity"].tolist() == ["unchecked", "unchecked"]
+    assert "Rank 1 raised KeyError" in runs["error"][0]
+    assert 'raise KeyError("planted")' in runs["error"][0]
+
+
+def test_a_verdict_is_reached_once_and_stands_in_every_repeat(sweep, monkeypatch):
+    verdicts = iter([Verdict("fail", "step 3", 0.5)])
+    monkeypatch.setattr(sweep_module, "check_parity", lambda *_: next(verdicts))
+    runs = sweep("workers=1", "repeats=2").runs
+    assert runs["framework"].tolist() == ["impl", "torch", "torch", "impl"]
+    assert set(zip(runs["parity"], runs["parity_error"], strict=True)) == {("fail", 0.5)}
+    assert runs["run_id"].is_unique
+
+
+def test_a_second_sweep_sets_the_first_aside(sweep, tmp_path):
+    first = sweep("framework=impl", "workers=1")
+    second = sweep("framework=impl", "workers=1", "seed=1")
+    (earlier,) = (tmp_path / "out" / "earlier").iterdir()
+    assert read_results(earlier).runs.equals(first.runs)
+    assert second.runs["seed"].tolist() == [1]
+    assert second.runs["parity"].tolist() == ["unchecked"]
+    assert len(list((tmp_path / "out" / "runs").iterdir())) == 2
+
+
+def test_somebody_elses_files_are_left_alone(sweep, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "settings.json").write_text(json.dumps({"editor": "mine"}))
+    with pytest.raises(InputError, match=r"settings\.json was not written by rankwise"):
+        sweep()
+
+
+def test_a_run_id_follows_the_settings_and_the_environment(read, mnist):
+    environment = describe_environment(mnist)
+    runs = [plan(read(SMALL, override))[0][0] for override in ("seed=0", "optimizer.lr=1")]
+    ids = [run_id(run, each) for run in runs for each in (environment, environment | {"data": ""})]
+    assert len(set(ids)) == 4
+    assert run_id(plan(read(SMALL))[0][0], describe_environment(mnist)) == ids[0]
+
+
+@pytest.mark.parametrize("threads", [2, 1])
+def test_ranks_get_their_threads_and_only_their_own_framework(workers, read, threads):
+    def inspect(job, settings, data):
+        with open_trainee(job, settings, data):
+            counts = {pool["num_threads"] for pool in threadpool_info()}
+            return counts, "torch" in sys.modules, "numba" in sys.modules
+
+    ours, reference = read(SMALL, f"threads={threads}", "workers=2").cells
+    assert workers.run(inspect, ours) == [({threads}, False, True)] * 2
+    assert workers.run(inspect, reference) == [({threads}, True, False)] * 2

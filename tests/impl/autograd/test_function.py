@@ -1,0 +1,47 @@
+import pytest
+
+import impl
+from tests.torch_oracle import assert_matches_torch
+
+
+def product_and_difference(fw):
+    class Both(fw.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, scale, b):
+            ctx.save_for_backward(a, b)
+            ctx.scale = scale
+            return a * b * scale, a - b
+
+        @staticmethod
+        def backward(ctx, of_product, of_difference):
+            a, b = ctx.saved_tensors
+            scaled = of_product * ctx.scale
+            return scaled * b + of_difference, None, scaled * a - of_difference
+
+    return Both.apply
+
+
+@pytest.mark.parametrize("use", [lambda p, d: p * d, lambda p, d: p, lambda p, d: d])
+def test_a_function_matches_torch(use):
+    assert_matches_torch(lambda fw, a, b: use(*product_and_difference(fw)(a, 3, b)), (2, 3), (3,))
+
+
+def test_changing_what_a_function_saved_is_an_error():
+    a, b = impl.ones(1, requires_grad=True), impl.ones(1)
+    product, _ = product_and_difference(impl)(a, 1, b)
+    b.zero_()
+    with pytest.raises(RuntimeError, match="Both saved for backward was modified"):
+        product.backward()
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [(lambda g: (g, g), "2 gradients for 1 inputs"), (lambda g: g[:1], r"shape \(1,\)")],
+)
+def test_a_wrong_backward_is_named(returned, message):
+    class Wrong(impl.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x)
+        backward = staticmethod(lambda ctx, grad: returned(grad))
+
+    with pytest.raises(RuntimeError, match=f"Wrong.backward returned .*{message}"):
+        Wrong.apply(impl.ones(3, requires_grad=True)).sum().backward()

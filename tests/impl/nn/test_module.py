@@ -1,0 +1,92 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import impl
+from impl import models, nn
+from reference_torch import models as torch_models
+from tests.torch_oracle import assert_close, torch_state
+
+
+def tied(fw):
+    class Net(fw.nn.Module):
+        def __init__(self):
+            super().__init__()
+            shared = fw.nn.Linear(2, 2)
+            self.body = fw.nn.Sequential(shared, fw.nn.ReLU(), shared, fw.nn.Flatten())
+            self.scale = fw.nn.Parameter(fw.ones(1))
+
+        def forward(self, x):
+            return self.body(x) * self.scale
+
+    return Net()
+
+
+@pytest.mark.parametrize("listing", ["named_parameters", "named_modules", "named_children"])
+def test_members_are_listed_as_in_torch(listing):
+    ours, theirs = ([name for name, _ in getattr(tied(fw), listing)()] for fw in (impl, torch))
+    assert ours == theirs
+
+
+def test_a_shared_layer_runs_twice_and_sums_its_gradients():
+    impl.manual_seed(3)
+    ours, theirs, x = tied(impl), tied(torch), np.linspace(-2, 2, 8, dtype="f").reshape(4, 2)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    assert repr(ours) == repr(theirs)
+    theirs.load_state_dict(torch_state(ours))
+    ours(impl.tensor(x)).sum().backward()
+    theirs(torch.tensor(x)).sum().backward()
+    for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert other.grad.abs().sum() > 0
+        assert_close(mine.grad, other.grad)
+
+
+def test_the_mlp_is_the_references():
+    ours, theirs = (each.mlp((1, 28, 28), 10, (128, 64)) for each in (models, torch_models))
+    theirs.load_state_dict(torch_state(ours))
+    x = impl.randn(5, 1, 28, 28)
+    assert_close(ours(x), theirs(torch.tensor(x.numpy())))
+    assert sum(each.numel() for each in ours.parameters()) == 109_386
+
+
+def test_linear_starts_uniform_within_torchs_bound():
+    impl.manual_seed(0)
+    for parameter in nn.Linear(100, 2000).parameters():
+        drawn = parameter.detach().numpy()
+        assert -0.1 <= drawn.min() < -0.099 < 0.099 < drawn.max() <= 0.1
+        assert drawn.std() == pytest.approx(0.1 / 3**0.5, rel=0.05)
+
+
+def test_a_load_that_does_not_fit_changes_nothing():
+    layer = nn.Linear(2, 3)
+    before = layer.weight.tolist()
+    with pytest.raises(RuntimeError, match=r"extra is unexpected; bias has shape \(4,\)"):
+        layer.load_state_dict({"weight": impl.ones(3, 2), "bias": impl.ones(4), "extra": None})
+    assert layer.weight.tolist() == before
+    assert layer.load_state_dict({}, strict=False).missing_keys == ["weight", "bias"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_trains_on_its_own(duplicate):
+    original = nn.Linear(2, 1)
+    twin = duplicate(original)
+    assert twin.weight.tolist() == original.weight.tolist()
+    twin(impl.ones(1, 2)).backward()
+    impl.optim.SGD(twin.parameters(), lr=1).step()
+    assert original.weight.grad is None
+    assert_close(twin.weight + 1, original.weight)
+
+
+def test_a_parameter_cannot_be_replaced_by_a_plain_tensor():
+    layer = nn.Linear(2, 1)
+    with pytest.raises(TypeError, match="'weight' is a Parameter"):
+        layer.weight = layer.weight * 2
+
+
+def test_modes_reach_every_layer():
+    model = tied(impl).eval()
+    assert not any(module.training for module in model.modules())
+    assert all(module.training for module in model.train().modules())

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+
+import impl
+from tests.torch_oracle import assert_close
+
+CONFIGURATIONS = [
+    ("SGD", {"lr": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.2}),
+    ("SGD", {"lr": 1, "momentum": 0.5, "nesterov": True}),
+    ("Adam", {}),
+    ("Adam", {"lr": 0.1, "betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0.2}),
+]
+
+
+def train(fw, kind, options, dtype, restart_at=None):
+    """Two groups, a transposed parameter, a changing rate, and one parameter that skips steps."""
+    random = np.random.default_rng(0)
+    matrix, vector = (random.standard_normal(shape).astype(dtype) for shape in [(3, 37), (5,)])
+    parameters = [fw.nn.Parameter(fw.tensor(matrix).T), fw.nn.Parameter(fw.tensor(vector))]
+
+    def build():
+        groups = [{"params": parameters[:1]}, {"params": parameters[1:], "lr": 0.05}]
+        return getattr(fw.optim, kind)(groups, **options)
+
+    optimizer = build()
+    for step in range(6):
+        if step == restart_at:
+            saved, optimizer = optimizer.state_dict(), build()
+            optimizer.load_state_dict(saved)
+        optimizer.zero_grad()
+        for parameter in parameters[: 1 + step % 2]:
+            parameter.grad = fw.tensor(random.standard_normal(parameter.shape).astype(dtype))
+        optimizer.step()
+        optimizer.param_groups[0]["lr"] *= 0.8
+    return parameters, optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
+@pytest.mark.parametrize(("kind", "options"), CONFIGURATIONS)
+def test_steps_match_torch_across_a_restart(kind, options, dtype, tolerance):
+    ours, our_state = train(impl, kind, options, dtype, restart_at=3)
+    theirs, their_state = train(torch, kind, options, dtype)
+    for mine, other in zip(ours, theirs, strict=True):
+        assert_close(mine, other, tolerance)
+    assert our_state.keys() == their_state.keys()
+    for number, state in their_state.items():
+        for name, expected in state.items():
+            assert_close(our_state[number][name], expected, tolerance)
+
+
+def test_a_step_counts_as_a_change_to_saved_weights():
+    weight = impl.ones(1, requires_grad=True)
+    loss = weight * weight
+    loss.backward(retain_graph=True)
+    impl.optim.SGD([weight]).step()
+    with pytest.raises(RuntimeError, match="modified"):
+        loss.backward()
+
+
+def test_state_of_another_shape_is_refused():
+    weight = impl.ones(3, requires_grad=True)
+    weight.grad = impl.ones(3)
+    optimizer = impl.optim.SGD([weight], momentum=0.9)
+    optimizer.state[weight]["momentum_buffer"] = impl.ones(2)
+    with pytest.raises(ValueError, match="shape"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("build", "error"),
+    [
+        (lambda p: impl.optim.SGD([p], lr=-1), ValueError),
+        (lambda p: impl.optim.SGD([p], nesterov=True), ValueError),
+        (lambda p: impl.optim.SGD([p, p]), ValueError),
+        (lambda p: impl.optim.SGD([]), ValueError),
+        (lambda p: impl.optim.SGD([p * 2]), TypeError),
+        (lambda p: impl.optim.Adam([p], betas=(0.9, 1)), ValueError),
+        (lambda p: impl.optim.Adam([{"params": [p], "amsgrad": True}]), NotImplementedError),
+    ],
+)
+def test_bad_options_are_refused(build, error):
+    with pytest.raises(error):
+        build(impl.ones(1, requires_grad=True))

@@ -1,0 +1,112 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import impl
+import impl.distributed as dist
+from impl import models, nn
+from impl.parallel import DistributedDataParallel
+from impl.parallel.ddp import DDPStrategy
+from impl.parallel.strategy import Samples
+from reference_torch import models as torch_models
+from tests.torch_oracle import assert_close, torch_state
+
+RANDOM = np.random.default_rng(0)
+INPUTS, LABELS = RANDOM.standard_normal((90, 13), np.float32), RANDOM.integers(0, 5, 90)
+
+
+def seeded_mlp(seed):
+    impl.manual_seed(seed)
+    return models.mlp((13,), 5, (11, 6))
+
+
+@pytest.mark.parametrize("transport", ["shm", "dask"])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 7])
+def test_gradients_and_weights_equal_one_torch_process(on_ranks, ranks, transport):
+    """42 divides evenly, 23 does not, and 2 and 1 leave ranks with no sample."""
+    batches = np.split(np.arange(68), [42, 65, 67])
+
+    def work(rank):
+        model = seeded_mlp(rank)  # the strategy must start from rank 0's
+        optimizer = impl.optim.SGD(model.parameters(), lr=0.5)
+        strategy = DDPStrategy(model, optimizer, nn.CrossEntropyLoss())
+        steps = []
+        for batch in batches:
+            loss = strategy.train_step(Samples(impl.tensor(INPUTS), impl.tensor(LABELS)), batch)
+            steps.append((loss, [(p.grad, p.detach().clone()) for p in model.parameters()]))
+        return steps
+
+    by_rank = on_ranks(ranks, work, transport=transport)
+    model = torch_models.mlp((13,), 5, (11, 6))
+    model.load_state_dict(torch_state(seeded_mlp(0)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    for batch, step in zip(batches, zip(*by_rank, strict=True), strict=True):
+        optimizer.zero_grad()
+        logits = model(torch.tensor(INPUTS[batch]))
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor(LABELS[batch]))
+        loss.backward()
+        optimizer.step()
+        assert sum(part for part, _ in step) / len(batch) == pytest.approx(loss.item(), rel=1e-5)
+        for _, tensors in step:
+            for (grad, weight), expected in zip(tensors, model.parameters(), strict=True):
+                assert_close(grad, expected.grad)
+                assert_close(weight, expected)
+
+
+def test_the_wrapper_averages_ranks_equally_in_one_call(on_ranks):
+    def work(rank):
+        model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+        for _ in range(2):  # gradients accumulate
+            (model(impl.ones(rank + 1, 1) * 3).sum() + model(impl.zeros(1, 1)).sum()).backward()
+        grads = {name: p.grad.item() for name, p in model.named_parameters()}
+        return grads, dist.ledger()["all_reduce"].calls
+
+    assert on_ranks(2, work) == [({"module.weight": 9, "module.bias": 5}, 2)] * 2
+
+
+def test_only_a_backward_through_the_wrapper_communicates(on_ranks):
+    def work(rank):
+        model = DistributedDataParallel(nn.Linear(1, 1))
+        model(impl.ones(1, 1))
+        if rank == 0:
+            model.module(impl.ones(1, 1)).backward()
+        return dist.ledger()["all_reduce"].calls
+
+    assert on_ranks(2, work) == [0, 0]
+
+
+def test_frozen_parameters_two_dtypes_nested_outputs_and_copies(on_ranks):
+    class Net(nn.Module):
+        def __init__(self, value):
+            self.single = nn.Parameter(impl.ones(1))
+            self.double = nn.Parameter(impl.ones(1, dtype=impl.float64))
+            self.frozen = nn.Parameter(impl.tensor([value]), requires_grad=False)
+
+        def forward(self, x):
+            return {"out": [(self.single + self.double) * self.frozen * x]}
+
+    def work(rank):
+        original = DistributedDataParallel(Net(rank + 2.0))
+        original(1)["out"][0].backward()
+        model = copy.deepcopy(original)
+        model(rank)["out"][0].backward()
+        return [None if p.grad is None else p.grad.item() for p in model.parameters()]
+
+    assert on_ranks(3, work) == [[2, 2, None]] * 3
+
+
+def test_an_unused_parameter_is_named(on_ranks):
+    def work(rank):
+        layer = nn.Linear(1, 1)
+        layer.spare = nn.Parameter(impl.ones(1))
+        DistributedDataParallel(layer)(impl.ones(1, 1)).backward()
+
+    with pytest.raises(dist.RankError, match="no gradient reached spare"):
+        on_ranks(2, work)
+
+
+def test_replicas_of_different_shapes_are_refused(on_ranks):
+    with pytest.raises(dist.RankError, match=r"ranks disagree.*\(1, 1\).*\(1, 2\)"):
+        on_ranks(2, lambda rank: DistributedDataParallel(nn.Linear(rank + 1, 1)))

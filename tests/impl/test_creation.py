@@ -1,0 +1,44 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import impl
+from tests.torch_oracle import assert_close
+
+
+@pytest.mark.parametrize("data", [1.5, 2, True, [[1, 2.5]], [], np.ones(2), [np.float64(1)]])
+def test_tensor_picks_torchs_type(data):
+    assert_close(impl.tensor(data), torch.tensor(data))
+
+
+def test_tensor_copies_and_from_numpy_shares():
+    array = np.zeros(2)
+    copied, shared = impl.tensor(array), impl.from_numpy(array)
+    array += 1
+    assert (copied.tolist(), shared.tolist()) == ([0, 0], [1, 1])
+
+
+def test_an_unsupported_type_is_refused():
+    with pytest.raises(TypeError, match="cannot hold complex128"):
+        impl.from_numpy(np.zeros(2, complex))
+
+
+def test_a_seed_repeats_the_draws():
+    def draw(seed):
+        impl.manual_seed(seed)
+        return impl.randn(3).tolist()
+
+    assert draw(1) == draw(1) != draw(2)
+
+
+def test_importing_loads_nothing_heavy_and_overflow_is_silent():
+    program = """
+import sys, impl, impl.distributed, impl.parallel
+print([name for name in ("numba", "dask", "distributed", "torch") if name in sys.modules])
+print((impl.ones(1) / 0).item())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[]\ninf\n", "")

@@ -1,0 +1,136 @@
+import itertools
+import operator
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import mutually_broadcastable_shapes
+
+import impl
+from tests.torch_oracle import assert_close, assert_matches_torch
+
+BINARY = [operator.add, operator.sub, operator.mul, operator.truediv, operator.eq, operator.ne]
+DTYPES = ["bool", "uint8", "int32", "int64", "float32", "float64"]
+LABELS = np.array([3, 0, 4, 1, 1])
+EXTREMES = np.array([[np.nan, 1, -1], [np.inf, 0, 2], [-np.inf, 1, 2], [1e4, -1e4, 0]], np.float32)
+
+
+def cross_entropy(**options):
+    return lambda fw, x, y: fw.nn.functional.cross_entropy(x, y, **options)
+
+
+def linear(fw, *args):
+    return fw.nn.functional.linear(*args)
+
+
+def relu(fw, x):
+    return fw.nn.functional.relu(x)
+
+
+CASES = {
+    "numbers": (lambda fw, a: (2 - a) * 3 / 4 + 1 / (a * a + 1), (2, 3)),
+    "numpy number": (lambda fw, a: np.float64(2) * a + np.int64(1), (2, 3)),
+    "alpha": (lambda fw, a, b: a.add(b, alpha=2).sub(b, alpha=0.5), (2, 3), (3,)),
+    "neg": (lambda fw, a: -a, (2, 3)),
+    "pow": (lambda fw, a: a**3 + a**0, (2, 3)),
+    "used twice": (lambda fw, a: a * a + a, (2, 3)),
+    "mixed types": (lambda fw, a, b: a * b, (2, 3), np.linspace(1, 2, 3)),
+    "to float64": (lambda fw, a: a.to(fw.float64), (2, 3)),
+    "to int64": (lambda fw, a: (a * 9).to(fw.int64), (2, 3)),
+    "matmul": (lambda fw, a, b: a @ b, (2, 3), (3, 4)),
+    "matmul batched": (lambda fw, a, b: a @ b, (5, 1, 2, 3), (6, 3, 4)),
+    "matrix vector": (lambda fw, a, b: a @ b, (2, 3), (3,)),
+    "vector matrix": (lambda fw, a, b: a @ b, (3,), (2, 3, 4)),
+    "dot": (lambda fw, a, b: a @ b, (3,), (3,)),
+    "sum": (lambda fw, a: a.sum(), (2, 3)),
+    "sum dims": (lambda fw, a: a.sum((0, -1), keepdim=True), (2, 3, 4)),
+    "sum 0-d": (lambda fw, a: a.sum(0), ()),
+    "sum of bools": (lambda fw, a: a.sum(), LABELS > 0),
+    "mean": (lambda fw, a: a.mean(1), (2, 3, 4)),
+    "mean of nothing": (lambda fw, a: a.mean(), (0, 3)),
+    "argmax": (lambda fw, a: a.argmax(1) + a.argmax(), (2, 5)),
+    "clone": (lambda fw, a: a.clone(), (2, 3)),
+    "reshape": (lambda fw, a: a.T.reshape(-1, 3), (3, 4)),
+    "view": (lambda fw, a: a.view((4, 3)), (3, 4)),
+    "flatten": (lambda fw, a: a.flatten(1, 2), (2, 3, 4, 5)),
+    "flatten empty": (lambda fw, a: a.flatten(1), (0, 3, 4)),
+    "flatten 0-d": (lambda fw, a: a.flatten(), ()),
+    "transpose": (lambda fw, a: a.transpose(0, -1), (2, 3, 4)),
+    "slices": (lambda fw, a: a[1:, None, ..., ::2], (3, 4, 5)),
+    "one element": (lambda fw, a: a[1, -1], (3, 4)),
+    "repeated rows": (lambda fw, a, rows: a[rows], (5, 2), LABELS),
+    "linear": (linear, (5, 3), (4, 3), (4,)),
+    "linear without bias": (linear, (5, 3), (4, 3)),
+    "linear 1-d": (linear, (3,), (4, 3), (4,)),
+    "linear 3-d": (linear, (2, 5, 3), (4, 3), (4,)),
+    "linear empty": (linear, (0, 3), (4, 3), (4,)),
+    "linear strided": (lambda fw, x, w, b: linear(fw, x.T, w.T, b[::2]).T, (3, 5), (3, 4), (8,)),
+    "relu": (relu, (5, 3)),
+    "relu 0-d": (relu, ()),
+    "relu strided": (lambda fw, a: relu(fw, a.T).T[::2].sum(), (5, 3)),
+    "relu extremes": (relu, EXTREMES),
+    "cross-entropy": (cross_entropy(), (5, 7), LABELS),
+    "cross-entropy float64": (cross_entropy(), np.sin(np.arange(35.0)).reshape(5, 7), LABELS),
+    "cross-entropy sum": (cross_entropy(reduction="sum"), (5, 7), LABELS),
+    "cross-entropy none": (cross_entropy(reduction="none", ignore_index=0), (5, 7), LABELS),
+    "cross-entropy ignored": (cross_entropy(ignore_index=1), (5, 7), LABELS),
+    "cross-entropy all ignored": (cross_entropy(ignore_index=1), (2, 7), LABELS[3:]),
+    "cross-entropy empty": (cross_entropy(), (0, 7), LABELS[:0]),
+    "cross-entropy extremes": (cross_entropy(reduction="none"), EXTREMES, np.ones(4, int)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients_match_torch(case):
+    assert_matches_torch(*CASES[case])
+
+
+@given(st.sampled_from(BINARY), mutually_broadcastable_shapes(num_shapes=2, min_side=0, max_side=3))
+def test_broadcasting_matches_torch(op, shapes):
+    assert_matches_torch(lambda fw, a, b: op(a, b), *shapes.input_shapes)
+
+
+@pytest.mark.parametrize("op", [operator.add, operator.mul, operator.truediv])
+def test_promotion_matches_torch(op):
+    def operands(fw):
+        return [fw.ones(shape, dtype=getattr(fw, name)) for name in DTYPES for shape in [(), (2,)]]
+
+    tensors = list(zip(operands(impl), operands(torch), strict=True))
+    numbers = [(number, number) for number in (True, 3, 2.5)]
+    for (a, their_a), (b, their_b) in itertools.product(tensors, tensors + numbers):
+        assert_close(op(a, b), op(their_a, their_b))
+        assert_close(op(b, a), op(their_b, their_a))
+
+
+def test_the_oracle_can_fail():
+    def wrong_gradient(fw, a):
+        return a * 2 - a.detach() if fw is impl else a * 1
+
+    with pytest.raises(AssertionError):
+        assert_matches_torch(wrong_gradient, (2, 3))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda a: a + impl.ones(2), RuntimeError, r"\(2, 3\) and \(2,\) do not broadcast"),
+        (lambda a: a + "1", TypeError, "a tensor or a number"),
+        (lambda a: a @ a, RuntimeError, "cannot be multiplied"),
+        (lambda a: a.T.view(6), RuntimeError, "cannot become"),
+        (lambda a: a.sum(2), IndexError, "out of range"),
+        (lambda a: a[a == 1], NotImplementedError, "indexing"),
+        (lambda a: a.item(), RuntimeError, "6 elements"),
+        (lambda a: linear(impl, a, a.T), RuntimeError, "does not fit"),
+        (lambda a: linear(impl, a, a, impl.ones(3)), RuntimeError, "bias must be"),
+        (lambda a: linear(impl, a.numpy(), a), TypeError, "from_numpy"),
+        (lambda a: cross_entropy()(impl, a, impl.tensor([0, 3])), IndexError, "target 3"),
+        (lambda a: cross_entropy()(impl, a, impl.tensor([-1, 0])), IndexError, "target -1"),
+        (lambda a: cross_entropy()(impl, a, impl.tensor([0])), ValueError, r"\(N,\)"),
+        (lambda a: cross_entropy(label_smoothing=0.1)(impl, a, a), TypeError, "label_smoothing"),
+    ],
+)
+def test_bad_arguments_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(impl.ones(2, 3))

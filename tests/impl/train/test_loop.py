@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import impl
+from impl import models, nn
+from impl.data.images import load_mnist
+from impl.parallel.ddp import DDPStrategy
+from impl.parallel.strategy import Samples
+from impl.train import loop
+
+
+def train_on_mnist(rank, warm):
+    data = load_mnist()
+    train, test = (
+        Samples(impl.from_numpy(data.standardise(split.pixels[:n])), impl.tensor(split.labels[:n]))
+        for split, n in [(data.train, 5000), (data.test, None)]
+    )
+    impl.manual_seed(rank)
+    model = models.mlp(data.input_shape, 10, (128, 64))
+    optimizer = impl.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+    strategy = DDPStrategy(model, optimizer, nn.CrossEntropyLoss())
+    state = loop.TrainState(model, optimizer)
+    if warm:
+        loop.warm_up(strategy, state, train, 64)
+    epochs = list(loop.fit(strategy, state, train, test, epochs=3, batch_size=64, seed=0))
+    return epochs, {name: each.numpy().tobytes() for name, each in strategy.state_dict().items()}
+
+
+@pytest.fixture(scope="module")
+def trained(on_ranks):
+    return on_ranks(3, train_on_mnist, False)
+
+
+def test_the_loss_falls_and_the_replicas_stay_bit_identical(trained):
+    (epochs, weights), *others = trained
+    first, second, third = (epoch.train_loss for epoch in epochs)
+    assert first > second > third
+    assert third < 0.35
+    assert all(other_weights == weights for _, other_weights in others)
+
+
+def test_evaluation_on_three_ranks_scores_each_image_once(trained, mnist):
+    model = models.mlp(mnist.input_shape, 10, (128, 64))
+    for name, tensor in model.state_dict().items():
+        tensor.numpy().flat = np.frombuffer(trained[0][1][name], np.float32)
+    guesses = model(impl.from_numpy(mnist.standardise(mnist.test.pixels))).argmax(1).numpy()
+    for epochs, _ in trained:
+        assert [epoch.test_samples for epoch in epochs] == [10_000] * 3
+        assert epochs[-1].test_correct == (guesses == mnist.test.labels).sum() > 8800
+
+
+def test_an_epochs_traffic_is_its_gradients_alone(trained):
+    for epoch in trained[0][0]:
+        traffic = epoch.traffic["all_reduce"]
+        assert (traffic.calls, traffic.payload_bytes) == (79, 79 * 109_386 * 4)
+
+
+def test_warming_up_changes_no_bit(trained, on_ranks):
+    assert on_ranks(3, train_on_mnist, True)[0][1] == trained[0][1]
