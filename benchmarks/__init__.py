@@ -1,0 +1,1 @@
+"""asv benchmarks. Run them with `make bench`."""
