@@ -33,6 +33,13 @@ class Exchange:
             self._receive_chunk(peer, chunk)
         return out
 
+    def trade(self, peer: int, array: Array, out: Array) -> Array:
+        """Send and receive arrays of one size, by turns, so that neither side fills up."""
+        for ours, theirs in zip(self._chunks(array), self._chunks(out), strict=True):
+            self._send_chunk(peer, ours)
+            self._receive_chunk(peer, theirs)
+        return out
+
     def check(self, peer: int, encoded: bytes) -> None:
         """Raise unless a peer's header describes the same call as ours."""
         if encoded == self.encoded_header:

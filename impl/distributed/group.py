@@ -30,7 +30,7 @@ class ProcessGroup:
         self._job = job
         self._sequence = 0
         self._failed_call: str | None = None
-        self._all_reduce = getattr(transport, "all_reduce", algorithms.hub)
+        self._all_reduce = getattr(transport, "all_reduce", algorithms.all_reduce)
 
     def all_reduce(self, array: Array, op: ReduceOp) -> None:
         arguments = _form(array.dtype, array.shape, "" if op is ReduceOp.SUM else f" op={op.value}")

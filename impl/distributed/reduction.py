@@ -26,7 +26,7 @@ _UFUNCS: dict[ReduceOp, np.ufunc] = {
 
 
 def reduce_into(out: Array, parts: Iterable[Array], op: ReduceOp) -> None:
-    """Combine two or more parts, in rank order. `out` may be the first of them."""
+    """Combine two or more parts, in rank order. `out` may be one of the first two."""
     remaining = iter(parts)
     total, count = next(remaining), 1
     for part in remaining:

@@ -20,10 +20,16 @@ class ActorAddress(NamedTuple):
 
         async def request() -> Any:
             reply = await caller.rpc(self.worker).actor_execute(
-                actor=self.key, function=method, args=[to_serialize(arg) for arg in args]
+                actor=self.key, function=method, args=[_for_the_wire(arg) for arg in args]
             )
             if reply["status"] != "OK":
                 raise reply["exception"]
             return reply["result"]
 
         return asyncio.run_coroutine_threadsafe(request(), caller.loop.asyncio_loop)
+
+
+def _for_the_wire(value: Any) -> Any:
+    """Small plain values go inside the message, which is much cheaper than a frame of their own."""
+    is_small = isinstance(value, int) or (isinstance(value, str | bytes) and len(value) < 4096)
+    return value if is_small else to_serialize(value)

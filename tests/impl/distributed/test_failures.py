@@ -82,7 +82,8 @@ def test_a_late_rank_is_named_at_the_deadline(on_ranks, transport, tmp_path):
         on_ranks(2, work, transport=transport, timeout=2)
 
 
-def test_a_group_is_unusable_after_a_failed_collective(on_ranks):
+@transports
+def test_a_group_is_unusable_after_a_failed_collective(on_ranks, transport):
     def work(rank):
         try:
             dist.all_reduce(impl.ones(rank + 1))
@@ -90,7 +91,7 @@ def test_a_group_is_unusable_after_a_failed_collective(on_ranks):
             dist.barrier()
 
     with pytest.raises(dist.RankError, match="unusable since all_reduce #1 failed"):
-        on_ranks(2, work)
+        on_ranks(2, work, transport=transport)
 
 
 @pytest.mark.parametrize(
