@@ -1,6 +1,7 @@
 """The command: `python -m harness.run FILE`."""
 
 import argparse
+import io
 import shlex
 import signal
 import sys
@@ -65,4 +66,6 @@ def _run(file: Path, overrides: list[str], out: Path | None, command: str) -> in
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that we clean up
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     sys.exit(main(sys.argv[1:]))
