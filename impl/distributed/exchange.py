@@ -65,16 +65,18 @@ class Exchange:
                 return
             waited = time.monotonic() - started
             if job.aborted:
-                raise AbortedError(f"{self._place()}: stopped waiting for {_named(ranks)}.")
-            if gone := returned.intersection(ranks):
+                raise AbortedError(f"{self._place()}: stopped waiting for {_named(ranks)}.", ranks)
+            if gone := sorted(returned.intersection(ranks)):
                 raise CollectiveError(
-                    f"{self._place()}: {_named(sorted(gone))} returned without joining it. "
-                    "Every rank must make the same calls in the same order."
+                    f"{self._place()}: {_named(gone)} returned without joining it. "
+                    "Every rank must make the same calls in the same order.",
+                    gone,
                 )
             if waited > job.timeout:
                 raise CollectiveError(
                     f"{self._place()}: rank {self.rank} waited {job.timeout:g} s for "
-                    f"{_named(ranks)}. If that is slow rather than stuck, raise the timeout."
+                    f"{_named(ranks)}. If that is slow rather than stuck, raise the timeout.",
+                    ranks,
                 )
             self._transport.pause(waited)
 

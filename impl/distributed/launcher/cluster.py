@@ -8,11 +8,12 @@ import tempfile
 import threading
 import types
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker
 from typing import Any
 
 import dask.config
+import psutil
 from distributed import Client, LocalCluster, Nanny
 
 from impl.distributed.errors import DistributedError
@@ -65,25 +66,31 @@ class LocalWorkers:
             with _starting, _interrupts_deferred(), _driver_isolated(), dask.config.set(_CONFIG):
                 self._start(count)
         except BaseException as error:
-            self.close()
+            self.close(busy=True)
             if isinstance(error, Exception):
                 raise DistributedError(f"{count} local workers did not start: {error}") from error
             raise
 
-    def close(self) -> None:
-        """End every process. They hold nothing to save, and a busy rank cannot be asked to stop."""
+    def all_alive(self) -> bool:
+        return all(nanny.is_alive() for nanny in self._nannies)
+
+    def close(self, *, busy: bool) -> None:
+        """End every process. A busy rank cannot be asked to stop, so it is killed with its own."""
         with _interrupts_deferred():
-            for nanny in self._nannies:
-                nanny.close_gracefully()
+            for nanny in self._nannies if busy else ():
                 if nanny.is_alive():
-                    os.kill(nanny.pid, signal.SIGKILL)
+                    nanny.close_gracefully()
+                    _kill_tree(nanny.pid)
             self._nannies = []
             self._cleanup.close()
 
     def _start(self, count: int) -> None:
         self._cleanup.enter_context(_dask_logs_silenced())
-        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rankwise-"))
-        with dask.config.set({"temporary-directory": folder}):
+        # Workers insist on a scratch folder but never spill, so it need not outlast their start.
+        with (
+            tempfile.TemporaryDirectory(prefix="rankwise-") as folder,
+            dask.config.set({"temporary-directory": folder}),
+        ):
             cluster = LocalCluster(
                 n_workers=count,
                 threads_per_worker=1,
@@ -101,6 +108,14 @@ class LocalWorkers:
         self.client = self._cleanup.enter_context(
             Client(cluster, set_as_default=False, direct_to_workers=True)
         )
+
+
+def _kill_tree(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        worker = psutil.Process(pid)
+        for process in (worker, *worker.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 @contextmanager

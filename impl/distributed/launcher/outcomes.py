@@ -35,27 +35,34 @@ class Failure:
     blame: Blame
     summary: str  # completes "Rank 2 ..."
     traceback: str = ""
+    awaited: tuple[int, ...] = ()  # the peers that it was waiting for
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> "Failure":
-        blame = Blame.RAISED
-        if isinstance(error, CollectiveError):
-            blame = Blame.ABORTED if isinstance(error, AbortedError) else Blame.COLLECTIVE
-        explained = traceback.TracebackException.from_exception(error)
-        # That copes with an exception whose own __str__ fails.
+        explained = traceback.TracebackException.from_exception(error)  # copes with a bad __str__
         summary = f"raised {type(error).__name__}: {explained}".removesuffix(": ")
-        return cls(rank, blame, summary, "".join(explained.format()))
+        trace = "".join(explained.format()).rstrip()
+        if not isinstance(error, CollectiveError):
+            return cls(rank, Blame.RAISED, summary, trace)
+        blame = Blame.ABORTED if isinstance(error, AbortedError) else Blame.COLLECTIVE
+        return cls(rank, blame, summary, trace, error._awaited)
 
 
 def rank_error(failures: Sequence[Failure]) -> RankError:
     """The likeliest cause first, with its traceback, then what else happened."""
     cause, *others = sorted(failures, key=lambda failure: failure.blame)
-    parts, seen = [], set()
-    for failure in (cause, *others):
-        if failure.blame is not Blame.ABORTED and failure.summary not in seen:
+    culprit, parts = cause.rank, [f"Rank {cause.rank} {cause.summary}", cause.traceback]
+    if cause.awaited:  # follow the waiting to a rank that was not waiting itself
+        waiting = {failure.rank: failure.awaited for failure in (cause, *others) if failure.awaited}
+        absent = (rank for awaited in waiting.values() for rank in awaited if rank not in waiting)
+        culprit = next(absent, cause.awaited[0])
+        parts[0] = f"Rank {culprit} kept the others waiting. {parts[0]}"
+
+    raised = {cause.summary}
+    for failure in others:
+        if failure.blame in (Blame.LOST, Blame.STUCK):
             parts.append(f"Rank {failure.rank} {failure.summary}")
-            if failure.traceback and (failure is cause or failure.blame is Blame.RAISED):
-                parts.append(failure.traceback.rstrip())
-            if failure.traceback:
-                seen.add(failure.summary)
-    return RankError("\n\n".join(parts), cause.rank)
+        elif failure.blame is Blame.RAISED and failure.summary not in raised:
+            raised.add(failure.summary)
+            parts += [f"Rank {failure.rank} {failure.summary}", failure.traceback]
+    return RankError("\n\n".join(filter(None, parts)), culprit)

@@ -21,7 +21,7 @@ R = TypeVar("R")
 
 
 class Pool:
-    """Starts its workers for the first job, and again after a job has left one lost or busy."""
+    """Starts its workers for the first job, and again whenever one is lost or left busy."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -68,7 +68,7 @@ class Pool:
         finally:
             try:
                 if not reusable:
-                    self.close()
+                    self._stop(busy=True)
             finally:
                 scratch_file.unlink(missing_ok=True)
         if failures:
@@ -76,13 +76,17 @@ class Pool:
         return [results[rank] for rank in ranks]
 
     def close(self) -> None:
+        self._stop(busy=False)
+
+    def _stop(self, *, busy: bool) -> None:
         if self._workers:
-            self._workers.close()
+            self._workers.close(busy=busy)
             self._workers = None
 
     def _start(self) -> None:
-        if self._workers:
+        if self._workers and self._workers.all_alive():
             return
+        self.close()
         self._workers = workers = LocalWorkers(self.size)
         self._sent: set[tuple[int, Shared]] = set()
         self._creations = [  # an actor lives as long as the future that made it

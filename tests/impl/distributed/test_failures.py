@@ -6,6 +6,7 @@ import threading
 import time
 from unittest import mock
 
+import psutil
 import pytest
 
 import impl
@@ -62,14 +63,17 @@ def test_an_exception_arrives_with_its_ranks_traceback(on_ranks, transport):
 
 @transports
 def test_a_rank_that_returns_early_is_named(on_ranks, transport):
-    with pytest.raises(dist.RankError, match=r"barrier #1 at .*: rank 1 returned without joining"):
+    with pytest.raises(
+        dist.RankError, match=r"barrier #1 at .*: rank 1 returned without"
+    ) as caught:
         on_ranks(3, lambda rank: rank == 1 or dist.barrier(), transport=transport)
+    assert caught.value.rank == 1
 
 
 @transports
 def test_a_late_rank_is_named_at_the_deadline(on_ranks, transport, tmp_path):
     def work(rank):
-        if rank == 0:
+        if rank < 2:
             try:
                 dist.barrier()
             finally:
@@ -77,9 +81,10 @@ def test_a_late_rank_is_named_at_the_deadline(on_ranks, transport, tmp_path):
         while not (tmp_path / "gave up").exists():
             time.sleep(0.05)
 
-    on_ranks(2, lambda rank: None)  # loads the kernels, which the short deadline leaves no time for
-    with pytest.raises(dist.RankError, match=r"barrier #1 .* rank 0 waited 2 s for rank 1"):
-        on_ranks(2, work, transport=transport, timeout=2)
+    on_ranks(3, lambda rank: None)  # loads the kernels, which the short deadline leaves no time for
+    with pytest.raises(dist.RankError, match=r"^Rank 2 kept the others .* waited 2 s") as caught:
+        on_ranks(3, work, transport=transport, timeout=2)
+    assert caught.value.rank == 2
 
 
 @transports
@@ -143,6 +148,15 @@ def test_a_pool_replaces_workers_that_were_lost(fate, message):
         with pytest.raises(dist.RankError, match=message):
             pool.run(in_group, (work, (), "dask"), 2, timeout=3)
         assert not set(before) & set(pool.run(lambda job: os.getpid(), (), 2))
+
+
+def test_a_worker_that_died_between_jobs_costs_no_job():
+    with Pool(2) as pool:
+        victim = psutil.Process(pool.run(lambda job: os.getpid(), (), 2)[1])
+        victim.kill()
+        while pool._workers.all_alive():
+            time.sleep(0.05)
+        assert pool.run(lambda job: job.rank, (), 2) == [0, 1]
 
 
 def test_a_frozen_rank_is_named_though_nobody_waits_for_it(monkeypatch):

@@ -42,6 +42,15 @@ def test_spawn_listens_on_loopback_and_leaves_nothing_behind():
     assert dict(os.environ) == environment
 
 
+def test_workers_end_in_good_order_after_a_job(tmp_path):
+    def work(rank):
+        sys.open_log = (tmp_path / "log").open("w")
+        sys.open_log.write("buffered")
+
+    dist.spawn(work)
+    assert (tmp_path / "log").read_text() == "buffered"
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
