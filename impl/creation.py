@@ -7,21 +7,25 @@ import numpy as np
 
 from impl import dtypes
 from impl.autograd.methods.layout import Sizes, as_shape
+from impl.autograd.mode import no_grad
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array, dispatch
 
 Dtype = dtypes.dtype | None
 
 
+@no_grad()  # tensors among the values are read, not tracked
 def tensor(data: Any, *, dtype: Dtype = None, requires_grad: bool = False) -> Tensor:
     """A copy of `data`. Python floats become float32; arrays and tensors keep their type."""
     if isinstance(data, Tensor):
         data = data._array
+    found = np.asarray(data).dtype
+    if found.kind not in "biuf":
+        raise TypeError(f"a tensor holds real numbers, but the data is of type {found}")
     if dtype is None:
-        found = np.asarray(data).dtype
         is_plain_float = found == np.float64 and not _holds_numpy(data)
         dtype = dtypes.float32 if is_plain_float else dtypes.of(found)
-    return wrap(dispatch(np.array, data, dtype._numpy)).requires_grad_(requires_grad)
+    return wrap(dispatch(np.array, data, dtypes.to_numpy(dtype))).requires_grad_(requires_grad)
 
 
 def from_numpy(array: Array) -> Tensor:
@@ -72,7 +76,7 @@ _random = _Random()
 
 
 def _make(kernel: Any, size: tuple[Sizes, ...], dtype: Dtype, requires_grad: bool) -> Tensor:
-    array = dispatch(kernel, as_shape(size), (dtype or dtypes.float32)._numpy)
+    array = dispatch(kernel, as_shape(size), dtypes.to_numpy(dtype or dtypes.float32))
     return wrap(array).requires_grad_(requires_grad)
 
 

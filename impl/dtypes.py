@@ -44,6 +44,12 @@ def of(numpy_dtype: np.dtype[Any]) -> dtype:
         raise TypeError(f"a tensor cannot hold {numpy_dtype}. Convert to one of {known}.") from None
 
 
+def to_numpy(ours: dtype) -> np.dtype[Any]:
+    if not isinstance(ours, dtype):
+        raise TypeError(f"expected a dtype such as impl.float32, got {ours!r}")
+    return ours._numpy
+
+
 def of_number(number: float) -> dtype:
     """The type that a Python number takes when nothing else decides."""
     if isinstance(number, bool):

@@ -25,6 +25,7 @@ def backward(root: Edge, seed: Array, retain_graph: bool) -> None:
                 grad, owned = dispatch(sum_to_shape, grad, shape), True
             if isinstance(target, Leaf):
                 target.receive(grad, owned)
+                callbacks.extend(target.after_backward)
                 continue
             if target not in received:
                 received[target] = [None] * target.outputs
@@ -36,11 +37,11 @@ def backward(root: Edge, seed: Array, retain_graph: bool) -> None:
     while waiting:
         _, node = heapq.heappop(waiting)
         _check(node)
-        deliver(node.backward(received.pop(node)))
         callbacks += node.after_backward
+        deliver(node.backward(received.pop(node)))
         if node.guards and not retain_graph:  # a node that saved nothing can run again
             node.release()
-    for callback in dict.fromkeys(callbacks):
+    for callback in dict.fromkeys(callbacks):  # each once, in the order met
         callback()
 
 

@@ -43,6 +43,8 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
+        if hasattr(cls, "setup_context"):
+            raise NotImplementedError("setup_context is not supported. Take ctx in forward.")
         needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
         ctx = FunctionCtx(needs)
         returned: Any = None

@@ -39,6 +39,9 @@ class Slot(NamedTuple):
 class Leaf:
     """Collects the gradient of a tensor that no op produced."""
 
+    frozen = False  # since the graph was built
+    after_backward: tuple[Callable[[], None], ...] = ()  # run once a pass that came here has ended
+
     def __init__(self) -> None:
         self.grad: Array | None = None
         self.version = Version()  # of `grad`; each new gradient has a new one
@@ -46,6 +49,8 @@ class Leaf:
 
     def receive(self, grad: Array, owned: bool) -> None:
         """The first gradient overwrites and later ones add. A borrowed array is never kept."""
+        if self.frozen:
+            return
         if self.grad is not None:
             dispatch(np.add, self.grad, grad, self.grad)
             self.version.count += 1
@@ -63,7 +68,7 @@ class Node:
     """One op or `Function` call, as backward sees it."""
 
     outputs = 1
-    after_backward: tuple[Callable[[], None], ...] = ()  # run once a pass through here has ended
+    after_backward: tuple[Callable[[], None], ...] = ()  # as for a leaf
 
     def __init__(self, name: str, steps: list[Any], guards: list[tuple[Version, int]]) -> None:
         self.name = name

@@ -1,8 +1,9 @@
 """Whether ops build a graph. The mode belongs to the thread, since a rank may be one."""
 
 import functools
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -23,6 +24,10 @@ def is_grad_enabled() -> bool:
 class _Switch:
     _enabled: bool
 
+    def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
+        """`@no_grad` works without its parentheses too."""
+        return super().__new__(cls) if function is None else cls()(function)
+
     def __init__(self) -> None:
         self._outer: list[bool] = []
 
@@ -35,11 +40,26 @@ class _Switch:
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
-        def switched(*args: P.args, **kwargs: P.kwargs) -> R:
+        def switched(*args: P.args, **kwargs: P.kwargs) -> Any:
             with type(self)():
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+            return self._resuming(result) if inspect.isgenerator(result) else result
 
         return switched
+
+    def _resuming(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """Switch whenever the generator runs, and not while its caller does."""
+        resume, value = generator.send, None
+        while True:
+            try:
+                with type(self)():
+                    item = resume(value)
+            except StopIteration as end:
+                return end.value
+            try:
+                resume, value = generator.send, (yield item)
+            except BaseException as error:
+                resume, value = generator.throw, error
 
 
 class no_grad(_Switch):

@@ -29,11 +29,12 @@ class Tensor:
     _leaf: Leaf | None = None
     _grad_fn: Node | None = None
     _grad: Tensor | None = None  # the object last returned by `.grad`
+    _grad_of: Leaf | None = None  # set on that object
 
-    def __init__(self, data: Any = ()) -> None:
-        """A float32 tensor of a sequence's values."""
-        if np.ndim(data) == 0:
-            raise TypeError("Tensor takes a sequence. Use impl.tensor(value) or impl.zeros(size).")
+    def __init__(self, data: Any) -> None:
+        """A float32 tensor of the given values."""
+        if not isinstance(data, list | np.ndarray):  # a tuple or a number may be meant as a size
+            raise TypeError("Tensor takes a list. Use impl.tensor(values) or impl.zeros(size).")
         self._array = dispatch(np.array, data, np.float32)
         self._version = Version()
 
@@ -88,6 +89,7 @@ class Tensor:
     T = property(layout.reverse_dims)
     __getitem__ = layout.getitem
 
+    __setitem__ = inplace.setitem
     add_ = __iadd__ = inplace.add_
     sub_ = __isub__ = inplace.sub_
     mul_ = __imul__ = inplace.mul_
@@ -124,6 +126,8 @@ class Tensor:
                 raise RuntimeError(f"only floating-point tensors have gradients, not {self.dtype}")
             self._edge = self._as_leaf(), 0, self.shape
         self._requires_grad = bool(requires_grad)
+        if self._leaf:
+            self._leaf.frozen = not requires_grad
         return self
 
     @property
@@ -143,6 +147,7 @@ class Tensor:
             leaf.slot.lend()
         if self._grad is None or self._grad._version is not leaf.version:
             self._grad = wrap(leaf.grad, leaf.version)
+            self._grad._grad_of = leaf
         return self._grad
 
     @grad.setter
@@ -150,11 +155,9 @@ class Tensor:
         leaf = self._as_leaf()
         if grad is None:
             leaf.grad = None
-        elif not isinstance(grad, Tensor):
-            raise TypeError(f"grad must be a tensor or None, not {type(grad).__name__}")
         else:
             self._require_same_form(grad, "grad")
-            leaf.grad, leaf.version = grad._array, grad._version
+            leaf.grad, leaf.version, grad._grad_of = grad._array, grad._version, leaf
         self._grad = grad
 
     @property
@@ -164,6 +167,8 @@ class Tensor:
     @data.setter
     def data(self, data: Tensor) -> None:
         self._require_same_form(data, "data")
+        if self._grad_of and self._grad_of.grad is self._array:
+            self._grad_of.grad = data._array
         self._array = data._array
 
     def detach(self) -> Tensor:
@@ -173,9 +178,9 @@ class Tensor:
         if not self._requires_grad:
             raise RuntimeError("backward on a tensor that does not require grad")
         if gradient is not None:
-            if gradient.shape != self.shape:
-                raise RuntimeError(f"gradient has shape {gradient.shape}, expected {self.shape}")
-            seed = gradient.to(self.dtype)._array
+            gradient = gradient.to(self.dtype) if isinstance(gradient, Tensor) else gradient
+            self._require_same_form(gradient, "gradient")
+            seed = gradient._array
         elif self._array.size == 1:
             seed = dispatch(np.ones_like, self._array)
         else:
@@ -198,6 +203,8 @@ class Tensor:
         self._edge = node, output, self._array.shape
 
     def _require_same_form(self, other: Tensor, role: str) -> None:
+        if not isinstance(other, Tensor):
+            raise TypeError(f"{role} must be a tensor, not {type(other).__name__}")
         if (other.dtype, other.shape) != (self.dtype, self.shape):
             raise RuntimeError(
                 f"{role} must be {self.dtype} {self.shape}, got {other.dtype} {other.shape}"

@@ -2,7 +2,8 @@
 
 An array that the step was given, or that one of its calls made, is a variable: a replay substitutes
 the new one. Any other array is state, such as a weight, and is used where it lies. A replay does
-the step's array work and none of its Python, so it leaves `.grad` and version counters alone.
+the step's array work and none of its Python, so it leaves `.grad` and version counters alone, and
+it repeats the choice between overwriting and adding: a step must call `zero_grad` itself.
 """
 
 from collections.abc import Callable

@@ -39,10 +39,11 @@ class Linear(Module):
 
 class ReLU(Module):
     def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
+        if inplace:
+            raise NotImplementedError("ReLU: inplace=True is not supported. Leave it out.")
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.relu(input, self.inplace)
+        return functional.relu(input)
 
 
 class Flatten(Module):

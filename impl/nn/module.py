@@ -48,6 +48,8 @@ class Module:
                     f"{name!r} is a {kind.__name__}, so it cannot become {type(value).__name__}. "
                     f"Assign an nn.{kind.__name__} or None."
                 )
+        if vars(self).get(name) is None:  # a placeholder does not reserve a place in the order
+            vars(self).pop(name, None)
         super().__setattr__(name, value)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
@@ -98,6 +100,8 @@ class Module:
         return keys
 
     def train(self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise ValueError(f"train takes True or False, not {mode!r}")
         self.training = mode
         for child in self.children():
             child.train(mode)
@@ -126,10 +130,11 @@ class Module:
     def _members(self, kind: type[T]) -> list[tuple[str, T]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
 
-    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+    def _walk(self, prefix: str = "", *ancestors: Module) -> Iterator[tuple[str, Module]]:
         yield prefix, self
         for name, child in self._members(Module):
-            yield from child._walk(f"{prefix}{name}.")
+            if not any(child is each for each in (self, *ancestors)):
+                yield from child._walk(f"{prefix}{name}.", self, *ancestors)
 
     def _all_parameters(self) -> Iterator[tuple[str, Parameter]]:
         for prefix, module in self._walk():

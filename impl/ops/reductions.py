@@ -5,17 +5,14 @@ import math
 import numpy as np
 
 from impl.backend import Array
-from impl.backend.dispatch import Kernel
 from impl.ops.op import op
 
 Shape = tuple[int, ...]
 
-_sum: Kernel = np.add.reduce  # what `a.sum` calls, by way of Python code
-
 
 @op()
 def total(a: Array, dims: Shape, keepdim: bool) -> Array:
-    return _sum(a, dims, keepdims=keepdim)
+    return _sum(a, dims, keepdim)
 
 
 @total.gradient("a")
@@ -26,7 +23,7 @@ def _spread(grad: Array, a_shape: Shape, dims: Shape) -> Array:
 
 @op()
 def mean(a: Array, dims: Shape, keepdim: bool) -> Array:
-    return _sum(a, dims, keepdims=keepdim) / math.prod(a.shape[dim] for dim in dims)
+    return _sum(a, dims, keepdim) / math.prod(a.shape[dim] for dim in dims)
 
 
 @mean.gradient("a")
@@ -43,4 +40,10 @@ def sum_to_shape(a: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape`."""
     added = a.ndim - len(shape)
     stretched = [added + dim for dim, size in enumerate(shape) if size == 1]
-    return _sum(a, (*range(added), *stretched), keepdims=True).reshape(shape)
+    return _sum(a, (*range(added), *stretched), True).reshape(shape)
+
+
+def _sum(a: Array, dims: Shape, keepdim: bool) -> Array:
+    """NumPy adds along a leading dimension one by one, which float32 does not survive."""
+    wide = np.float64 if a.dtype.kind == "f" else a.dtype
+    return np.add.reduce(a, dims, wide, out=..., keepdims=keepdim).astype(a.dtype, copy=False)

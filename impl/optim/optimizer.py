@@ -21,7 +21,7 @@ class Optimizer:
         self.defaults = dict(defaults)
         self.param_groups: list[Group] = []
         self.state: defaultdict[Tensor, State] = defaultdict(dict)
-        given: list[Any] = list(params)
+        given = _in_order(params)
         if not given:
             raise ValueError("the optimiser got an empty parameter list")
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
@@ -29,15 +29,15 @@ class Optimizer:
 
     def add_param_group(self, param_group: Group) -> None:
         params = param_group["params"]
-        params = [params] if isinstance(params, Tensor) else list(params)
+        params = [params] if isinstance(params, Tensor) else _in_order(params)
         if not all(isinstance(each, Tensor) and each.is_leaf for each in params):
             raise TypeError("an optimiser updates leaf tensors, such as model.parameters()")
         everything = [*self._parameters(), *params]
         if len(set(everything)) < len(everything):
             raise ValueError("a parameter was given to the optimiser twice")
-        group = {**self.defaults, **param_group, "params": params}
-        self._validate(group)
-        self.param_groups.append(group)
+        self._validate(self.defaults | param_group)
+        param_group.update(self.defaults | param_group, params=params)
+        self.param_groups.append(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self.param_groups:
@@ -75,10 +75,13 @@ class Optimizer:
             raise ValueError(f"the saved groups have {sizes} parameters, expected {expected}")
         for group in saved["param_groups"]:
             self._validate({**self.defaults, **group})
-        self.state.clear()
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
             for parameter, number in zip(group["params"], saved_group.pop("params"), strict=True):
-                self.state[parameter].update(saved["state"].get(number, {}))
+                state = self.state[parameter]  # refilled, not replaced: a recording may hold it
+                state.clear()
+                for name, value in saved["state"].get(number, {}).items():
+                    is_buffer = isinstance(value, Tensor) and name != "step"
+                    state[name] = value.to(parameter.dtype) if is_buffer else value
             group.update(saved_group)
 
     def _validate(self, group: Group) -> None:
@@ -90,6 +93,12 @@ class Optimizer:
 
     def _parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
+
+
+def _in_order(params: Iterable[Any]) -> list[Any]:
+    if isinstance(params, set):
+        raise TypeError("a set's order changes between runs. Give the parameters as a list.")
+    return list(params)
 
 
 def check_options(group: Group, *, non_negative: Iterable[str], unsupported: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """Data parallelism: a full replica on every rank, and gradients averaged as backward ends."""
 
 import dataclasses
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from impl import dtypes
 from impl.autograd.flat import FlatGradients
 from impl.autograd.mode import is_grad_enabled
 from impl.autograd.tensor import Tensor
+from impl.creation import tensor
 from impl.nn import Module
 
 
@@ -25,34 +27,56 @@ class DistributedDataParallel(Module):
         self.module = module
         for parameter in module.parameters():
             dist.broadcast(parameter, src=0)
-        self._buckets: list[FlatGradients] = []
+        trained_here = [parameter.requires_grad for parameter in module.parameters()]
+        trained_on_0 = tensor(trained_here)
+        dist.broadcast(trained_on_0, src=0)
+        if trained_on_0.tolist() != trained_here:
+            raise RuntimeError(
+                f"DistributedDataParallel: ranks 0 and {dist.get_rank()} froze different parameters"
+            )
+        self._reducer: _Reducer | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self.module(*args, **kwargs)
         if is_grad_enabled() and dist.get_world_size() > 1:
-            if not self._buckets:
-                self._buckets = self._pack()
-            nodes = [tensor.grad_fn for tensor in _tensors_in(output) if tensor.grad_fn]
-            if not nodes:
-                raise RuntimeError(
-                    "DistributedDataParallel found no tensor computed from the parameters in the "
-                    "output. Return tensors, or tuples, lists, dicts or dataclasses of them."
-                )
-            for node in nodes:
-                node.after_backward += (self._average_gradients,)
+            if self._reducer is None:
+                self._reducer = _Reducer(self._trained)
+            self._reducer.expect_backward()
+            for each in _tensors_in(output):  # any later backward through the output counts too
+                if each.grad_fn:
+                    each.grad_fn.after_backward += (self._reducer.expect_backward,)
         return output
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_buckets": []}  # a copy packs its own parameters
+        return {**vars(self), "_reducer": None}  # a copy packs its own parameters
 
-    def _pack(self) -> list[FlatGradients]:
+
+class _Reducer:
+    """Averages the gradients when a backward pass that it expects has reached the parameters."""
+
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        self._leaves = {name: parameter._as_leaf() for name, parameter in parameters.items()}
+        self._expecting = False
         by_dtype: defaultdict[dtypes.dtype, list[Tensor]] = defaultdict(list)
-        for parameter in self._trained.values():
+        for parameter in parameters.values():
             by_dtype[parameter.dtype].append(parameter)
-        return [FlatGradients(parameters) for parameters in by_dtype.values()]
+        self._buckets = [FlatGradients(alike) for alike in by_dtype.values()]
 
-    def _average_gradients(self) -> None:
-        if unused := [name for name, p in self._trained.items() if p._as_leaf().grad is None]:
+        reducer = weakref.ref(self)  # the parameters outlive their wrapper
+
+        def backward_ended() -> None:
+            if (alive := reducer()) and alive._expecting:
+                alive._average()
+
+        for leaf in self._leaves.values():
+            leaf.after_backward = (backward_ended,)
+
+    def expect_backward(self) -> None:
+        self._expecting = True
+
+    def _average(self) -> None:
+        self._expecting = False
+        if unused := [name for name, leaf in self._leaves.items() if leaf.grad is None]:
             raise RuntimeError(
                 f"DistributedDataParallel: no gradient reached {', '.join(unused)} on rank "
                 f"{dist.get_rank()}. Use every parameter in each step, or freeze it first."

@@ -33,6 +33,16 @@ CASES = {
     "numbers": (lambda fw, a: (2 - a) * 3 / 4 + 1 / (a * a + 1), (2, 3)),
     "numpy number": (lambda fw, a: np.float64(2) * a + np.int64(1), (2, 3)),
     "alpha": (lambda fw, a, b: a.add(b, alpha=2).sub(b, alpha=0.5), (2, 3), (3,)),
+    "alpha after promotion": (lambda fw, a, b: a.add(b, alpha=2), (1,), np.array([200], "u1")),
+    "equal to an array": (lambda fw, a: a == LABELS[::-1].copy(), LABELS),
+    "long sum": (lambda fw, a: a.mean(0), np.full((1_000_000, 3), 0.1, "f")),
+    "long bias sum": (
+        lambda fw, x, w, b: linear(fw, x * 0, w, b).mean(),
+        (100_000, 1),
+        (2, 1),
+        (2,),
+    ),
+    "0-d index": (lambda fw, a, row: a[row], (5, 2), np.array(3)),
     "neg": (lambda fw, a: -a, (2, 3)),
     "pow": (lambda fw, a: a**3 + a**0, (2, 3)),
     "used twice": (lambda fw, a: a * a + a, (2, 3)),
@@ -104,6 +114,18 @@ def test_promotion_matches_torch(op):
         assert_close(op(b, a), op(their_b, their_a))
 
 
+def test_in_place_calls_match_torch():
+    def change(fw):
+        x = fw.ones(3, 2)
+        x[0] += 2
+        x[fw.tensor(1)].mul_(fw.tensor([2, 3]))
+        x[2, 1] = 7
+        x.T.sub_(fw.tensor([1.0, 2.0, 3.0], dtype=fw.float64), alpha=0.5).div_(4)
+        return x
+
+    assert_close(change(impl), change(torch))
+
+
 def test_the_oracle_can_fail():
     def wrong_gradient(fw, a):
         return a * 2 - a.detach() if fw is impl else a * 1
@@ -119,6 +141,10 @@ def test_the_oracle_can_fail():
         (lambda a: a + "1", TypeError, "a tensor or a number"),
         (lambda a: a @ a, RuntimeError, "cannot be multiplied"),
         (lambda a: a.T.view(6), RuntimeError, "cannot become"),
+        (lambda a: a.reshape(-2, 3), RuntimeError, "not a shape"),
+        (lambda a: a.fill_(None), TypeError, "a tensor or a number"),
+        (lambda a: a.to(np.float32), TypeError, "such as impl.float32"),
+        (lambda a: impl.Tensor(a.shape), TypeError, "impl.zeros"),
         (lambda a: a.sum(2), IndexError, "out of range"),
         (lambda a: a[a == 1], NotImplementedError, "indexing"),
         (lambda a: a.item(), RuntimeError, "6 elements"),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from impl.autograd import tensor as core
-from impl.autograd.methods.arithmetic import Operand, promoted
+from impl.autograd.methods.arithmetic import Operand, as_operand, promoted, scaled
 from impl.autograd.mode import grad_mode
 from impl.backend import Array, dispatch
 from impl.backend.dispatch import Kernel
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 
 def add_(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
-    return _combine(np.add, input, other if alpha == 1 else other * alpha)
+    return _combine(np.add, input, scaled(input, other, alpha))
 
 
 def sub_(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
-    return _combine(np.subtract, input, other if alpha == 1 else other * alpha)
+    return _combine(np.subtract, input, scaled(input, other, alpha))
 
 
 def mul_(input: Tensor, other: Operand) -> Tensor:
@@ -33,7 +33,7 @@ def div_(input: Tensor, other: Operand) -> Tensor:
 
 
 def copy_(input: Tensor, src: Operand) -> Tensor:
-    dispatch(np.copyto, *_begin(input, src), "unsafe")
+    dispatch(np.copyto, *_begin(input, as_operand(src)), "unsafe")
     return input
 
 
@@ -43,6 +43,12 @@ def fill_(input: Tensor, value: Operand) -> Tensor:
 
 def zero_(input: Tensor) -> Tensor:
     return copy_(input, 0)
+
+
+def setitem(input: Tensor, key: Any, value: Operand) -> None:
+    if isinstance(key, core.Tensor) and key.ndim:
+        raise NotImplementedError("assignment takes integers and slices as its index, not a tensor")
+    copy_(input[key], value)
 
 
 def _combine(ufunc: Kernel, input: Tensor, other: Operand, floating: bool = False) -> Tensor:

@@ -68,7 +68,9 @@ def reverse_dims(input: Tensor) -> Tensor:
 
 def getitem(input: Tensor, key: Any) -> Tensor:
     if isinstance(key, core.Tensor) and key.dtype in (dtypes.int64, dtypes.int32):
-        return core.apply(layout.take, input, key)
+        if key.ndim:
+            return core.apply(layout.take, input, key)
+        key = key.item()
     parts = key if isinstance(key, tuple) else (key,)
     for part in parts:
         if isinstance(part, slice):
@@ -83,6 +85,8 @@ def getitem(input: Tensor, key: Any) -> Tensor:
 
 
 def _reshape(input: Tensor, shape: tuple[int, ...], copy: bool | None) -> Tensor:
+    if shape and min(shape) < -1:
+        raise RuntimeError(f"{shape} is not a shape. Only -1 stands for a size to be inferred.")
     try:
         return core.apply(layout.reshape, input, shape, copy)
     except ValueError as error:

@@ -53,10 +53,12 @@ def sum_rows(a: Array, out: Array | None = None) -> Array:
 
 @jit
 def _sum_rows(a: Array, out: Array) -> None:
-    out[:] = 0
+    totals = np.zeros(a.shape[1], np.float64)  # float32 would drift over many rows
     for i in range(a.shape[0]):
         for j in range(a.shape[1]):
-            out[j] += a[i, j]
+            totals[j] += a[i, j]
+    for j in range(a.shape[1]):
+        out[j] = totals[j]
 
 
 def cross_entropy(

@@ -97,3 +97,31 @@ def test_no_grad_nests_and_belongs_to_its_thread():
     assert seen == [True, True, False]
     assert not impl.no_grad()(lambda: x * 2)().requires_grad
     assert impl.is_grad_enabled()
+
+
+def test_no_grad_decorates_a_generator_while_it_runs():
+    @impl.no_grad
+    def doubled(x):
+        while True:
+            yield x * 2
+
+    results = doubled(leaf(1))
+    assert not next(results).requires_grad
+    assert impl.is_grad_enabled()
+
+
+def test_new_data_for_a_gradient_reaches_the_optimiser():
+    x = leaf(1)
+    (x * 100).backward()
+    x.grad.data = x.grad.data / 100
+    impl.optim.SGD([x], lr=1).step()
+    (x * 100).backward()
+    assert (x.item(), x.grad.item()) == (0, 101)
+
+
+def test_a_leaf_frozen_after_forward_gets_no_gradient():
+    a, b = leaf(1), leaf(2)
+    y = a * b
+    a.requires_grad = False
+    y.backward()
+    assert (a.grad, b.grad.item()) == (None, 1)

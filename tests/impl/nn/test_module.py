@@ -15,9 +15,11 @@ def tied(fw):
     class Net(fw.nn.Module):
         def __init__(self):
             super().__init__()
+            self.late = None
             shared = fw.nn.Linear(2, 2)
             self.body = fw.nn.Sequential(shared, fw.nn.ReLU(), shared, fw.nn.Flatten())
             self.scale = fw.nn.Parameter(fw.ones(1))
+            self.late = fw.nn.ReLU()
 
         def forward(self, x):
             return self.body(x) * self.scale

@@ -75,6 +75,7 @@ def test_state_of_another_shape_is_refused():
         (lambda p: impl.optim.SGD([p], lr=-1), ValueError),
         (lambda p: impl.optim.SGD([p], nesterov=True), ValueError),
         (lambda p: impl.optim.SGD([p, p]), ValueError),
+        (lambda p: impl.optim.SGD({p}), TypeError),
         (lambda p: impl.optim.SGD([]), ValueError),
         (lambda p: impl.optim.SGD([p * 2]), TypeError),
         (lambda p: impl.optim.Adam([p], betas=(0.9, 1)), ValueError),

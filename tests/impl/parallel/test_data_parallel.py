@@ -66,15 +66,40 @@ def test_the_wrapper_averages_ranks_equally_in_one_call(on_ranks):
     assert on_ranks(2, work) == [({"module.weight": 9, "module.bias": 5}, 2)] * 2
 
 
-def test_only_a_backward_through_the_wrapper_communicates(on_ranks):
+def test_each_backward_of_the_wrappers_work_communicates_and_no_other(on_ranks):
     def work(rank):
         model = DistributedDataParallel(nn.Linear(1, 1))
-        model(impl.ones(1, 1))
+        for output in [model(impl.ones(1, 1)), model(impl.ones(1, 1))]:
+            output.backward()
         if rank == 0:
             model.module(impl.ones(1, 1)).backward()
         return dist.ledger()["all_reduce"].calls
 
-    assert on_ranks(2, work) == [0, 0]
+    assert on_ranks(2, work) == [2, 2]
+
+
+def test_a_loss_that_bypasses_the_output_is_reduced_too(on_ranks):
+    class Net(nn.Linear):
+        def forward(self, x):
+            self.loss = super().forward(x)
+
+    def work(rank):
+        model = DistributedDataParallel(Net(1, 1))
+        model(impl.ones(1, 1) + rank)
+        model.module.loss.backward()
+        return model.module.weight.grad.item()
+
+    assert on_ranks(2, work) == [1.5, 1.5]
+
+
+def test_ranks_must_freeze_the_same_parameters(on_ranks):
+    def work(rank):
+        layer = nn.Linear(1, 1)
+        [layer.weight, layer.bias][rank].requires_grad_(False)
+        DistributedDataParallel(layer)
+
+    with pytest.raises(dist.RankError, match="ranks 0 and 1 froze different parameters"):
+        on_ranks(2, work)
 
 
 def test_frozen_parameters_two_dtypes_nested_outputs_and_copies(on_ranks):
