@@ -31,9 +31,8 @@ class Verdict:
 
 def check_parity(workers: Workers, settings: Settings) -> Verdict:
     """Compare one of our cells with its reference, at its own worker count and transport."""
-    first_batch, *later = _batches(settings)
-    starts = [(workers.initial_state(settings), first_batch), *((None, batch) for batch in later)]
-    steps: list[Step] = workers.run(probing.lead, settings.reference(), starts)[0]
+    start = workers.initial_state(settings)
+    steps = workers.run(probing.lead, settings.reference(), start, _batches(settings))[0]
     steps = list(itertools.takewhile(Step.is_finite, steps))
 
     best: dict[int, Discrepancy] = {}
@@ -70,7 +69,7 @@ def _retake(
         (steps[i].before, random.permutation(settings.train_samples)[: len(steps[i].batch)])
         for i in indices
     ]
-    retaken: list[Step] = workers.run(probing.lead, settings.reference(), starts)[0]
+    retaken = workers.run(probing.retake, settings.reference(), starts)[0]
     return {i: step for i, step in zip(indices, retaken, strict=True) if step.is_finite()}
 
 

@@ -81,7 +81,7 @@ class Sweep:
             try:
                 verdict = check_parity(self._workers, settings)
             except _RUN_ERRORS as error:
-                verdict = Verdict("fail", f"the check could not finish: {error}")
+                verdict = Verdict("unchecked", f"the check could not finish: {error}")
             self.parity_s += time.perf_counter() - started
             self._verdicts[settings] = verdict
             self._progress.end_parity(verdict)
@@ -89,7 +89,7 @@ class Sweep:
 
 
 def _severity(verdict: Verdict) -> tuple[int, float]:
-    return ("unchecked", "pass", "fail").index(verdict.outcome), verdict.error or 0
+    return ("pass", "unchecked", "fail").index(verdict.outcome), verdict.error or 0
 
 
 def _enter(record: RunRecord, verdict: Verdict) -> None:

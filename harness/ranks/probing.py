@@ -23,10 +23,11 @@ class Step:
     batch: Array
     loss: float
     gradients: Arrays
-    weights_after: Arrays
+    after: State
 
     def is_finite(self) -> bool:
-        sizes = (self.loss, _norm(self.gradients), _norm(self.weights_after))
+        kept = map(_norm, self.after.optimizer.values())
+        sizes = (self.loss, _norm(self.gradients), _norm(self.after.weights), *kept)
         return all(map(math.isfinite, sizes))
 
 
@@ -37,19 +38,28 @@ class Discrepancy:
 
 
 def lead(
-    job: Job, settings: Settings, data: Images, starts: Sequence[tuple[State | None, Array]]
+    job: Job, settings: Settings, data: Images, start: State, batches: Sequence[Array]
 ) -> list[Step]:
-    """Take a step on each batch, from its state or else from where the last one ended."""
+    """Train on the batches. Rank 0 returns the steps."""
+    with open_trainee(job, settings, data) as trainee:
+        trainee.restore(start)
+        steps = [_take(trainee, batch) for batch in batches]
+    return steps if job.rank == 0 else []
+
+
+def retake(
+    job: Job, settings: Settings, data: Images, starts: Sequence[tuple[State, Array]]
+) -> list[Step]:
+    """Take one step from each state, replacing the samples that rounding could send either way."""
+    from harness.ranks.reference import near_a_kink  # loads torch
+
     steps = []
     with open_trainee(job, settings, data) as trainee:
         for state, batch in starts:
-            if state:
-                trainee.restore(state)
-            before = trainee.state()
-            loss = trainee.step(batch)
-            if job.rank == 0:
-                steps.append(Step(before, batch, loss, trainee.gradients(), trainee.weights()))
-    return steps
+            trainee.restore(state)
+            clear = batch[~near_a_kink(trainee.model, data.standardise(data.train.pixels[batch]))]
+            steps.append(_take(trainee, np.resize(clear, len(batch)) if len(clear) else batch))
+    return steps if job.rank == 0 else []
 
 
 def follow(
@@ -62,28 +72,49 @@ def follow(
         ]
 
 
-def _discrepancies(trainee: Trainee, step: Step, first: Step) -> Iterator[Discrepancy]:
+def _take(trainee: Trainee, batch: Array) -> Step:
+    before = trainee.state()
+    loss = trainee.step(batch)
+    return Step(before, batch, loss, trainee.gradients(), trainee.state())
+
+
+def _discrepancies(trainee: Trainee, theirs: Step, first: Step) -> Iterator[Discrepancy]:
+    trainee.restore(theirs.before)
+    ours = _take(trainee, theirs.batch)
+
     # A memorised batch has a loss and a gradient of pure rounding, hence the floors from `first`.
-    trainee.restore(step.before)
-    loss = trainee.step(step.batch)
-    yield _relative("the loss", abs(loss - step.loss), max(step.loss, _FLOOR * first.loss))
+    yield _relative("the loss", abs(ours.loss - theirs.loss), max(theirs.loss, _FLOOR * first.loss))
+    floor = _FLOOR * max(_norm(theirs.gradients), _norm(first.gradients))
+    yield from _tensor_gaps("the gradient of", ours.gradients, theirs.gradients, floor)
 
-    gradients = trainee.gradients()
-    floor = _FLOOR * max(_norm(step.gradients), _norm(first.gradients))
-    for name, expected in step.gradients.items():
-        gap = _norm(gradients[name] - expected) if name in gradients else math.inf
-        yield _relative(f"the gradient of {name}", gap, max(_norm(expected), floor))
+    # Adam would magnify the gradients' rounding, so updates are compared on equal gradients: our
+    # optimiser against torch's on torch's, and our whole step against our optimiser on ours.
+    for step in (theirs, ours):
+        trainee.restore(theirs.before)
+        trainee.update(step.gradients)
+        pair = (trainee.state(), theirs.after) if step is theirs else (ours.after, trainee.state())
+        yield from _update_gaps(theirs.before, *pair)
 
-    # Both optimisers get the same gradients, since Adam would magnify their rounding.
-    trainee.restore(step.before)
-    trainee.update(step.gradients)
-    weights, before = trainee.weights(), step.before.weights
-    updates = {name: after - before[name] for name, after in step.weights_after.items()}
+
+def _update_gaps(before: State, actual: State, expected: State) -> Iterator[Discrepancy]:
+    updates = {name: after - before.weights[name] for name, after in expected.weights.items()}
     floor = _FLOOR * _norm(updates)
-    for name, expected in step.weights_after.items():
-        rounding = np.spacing(np.maximum(np.abs(expected), np.abs(before[name])))
-        gap = _norm(np.maximum(np.abs(weights[name] - expected) - rounding, 0))
+    for name, weights in expected.weights.items():
+        rounding = np.spacing(np.maximum(np.abs(weights), np.abs(before.weights[name])))
+        gap = _norm(np.maximum(np.abs(actual.weights[name] - weights) - rounding, 0))
         yield _relative(f"the update of {name}", gap, max(_norm(updates[name]), floor))
+
+    for kind, tensors in expected.optimizer.items():
+        kept = actual.optimizer.get(kind, {})
+        yield from _tensor_gaps(f"the {kind} of", kept, tensors, _FLOOR * _norm(tensors))
+
+
+def _tensor_gaps(
+    role: str, actual: Arrays, expected: Arrays, floor: float
+) -> Iterator[Discrepancy]:
+    for name, values in expected.items():
+        gap = _norm(actual[name] - values) if name in actual else math.inf
+        yield _relative(f"{role} {name}", gap, max(_norm(values), floor))
 
 
 def _relative(quantity: str, gap: float, size: float) -> Discrepancy:
@@ -95,4 +126,4 @@ def _relative(quantity: str, gap: float, size: float) -> Discrepancy:
 def _norm(values: Array | Arrays) -> float:
     if isinstance(values, dict):
         return math.hypot(*map(_norm, values.values()))
-    return float(np.linalg.norm(values.astype(np.float64)))
+    return float(np.linalg.norm(np.asarray(values, np.float64)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 
@@ -16,6 +16,8 @@ from reference_torch import models
 from reference_torch.group import gloo_group
 from reference_torch.loop import Replica, Samples, fused_optimizer
 
+_KINK_WIDTH = 2e-5  # of a layer's typical input: some twenty times float32's error in it
+
 
 @contextmanager
 def join(job: Job, settings: Settings, data: Images) -> Iterator[Trainee]:
@@ -24,6 +26,23 @@ def join(job: Job, settings: Settings, data: Images) -> Iterator[Trainee]:
         reference = Reference(settings, data)
         with closing(reference.replica):
             yield reference
+
+
+@torch.no_grad()
+def near_a_kink(model: torch.nn.Module, inputs: Array) -> Array:
+    """Which samples give some ReLU an input so near zero that its sign is a matter of rounding."""
+    near = torch.zeros(len(inputs), dtype=torch.bool)
+
+    def look(module: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+        sizes = args[0].flatten(1).abs()
+        near.logical_or_((sizes < _KINK_WIDTH * sizes.mean(1, keepdim=True)).any(1))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.ReLU):
+                hooks.enter_context(module.register_forward_pre_hook(look))
+        model(torch.from_numpy(inputs))
+    return near.numpy()
 
 
 class Reference(Trainee):

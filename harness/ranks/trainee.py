@@ -21,7 +21,7 @@ Arrays = dict[str, Array]
 @dataclass(frozen=True)
 class State:
     weights: Arrays
-    optimizer: dict[int, Arrays] = field(default_factory=dict)  # by the parameter's number
+    optimizer: dict[str, Arrays] = field(default_factory=dict)  # by kind, then by parameter
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,20 @@ class Trainee(ABC):
         return _arrays({name: each.grad for name, each in self.model.named_parameters()})
 
     def state(self) -> State:
-        kept = self.optimizer.state_dict()["state"]
-        return State(self.weights(), {number: _arrays(each) for number, each in kept.items()})
+        kept: dict[str, Arrays] = {}
+        for name, parameter in self.model.named_parameters():
+            for kind, array in _arrays(self.optimizer.state.get(parameter, {})).items():
+                kept.setdefault(kind, {})[name] = array
+        return State(self.weights(), kept)
 
     def restore(self, state: State) -> None:
         self.model.load_state_dict(self._tensors(state.weights))
-        kept = {number: self._tensors(each) for number, each in state.optimizer.items()}
+        kept = {
+            number: self._tensors(
+                {k: each[name] for k, each in state.optimizer.items() if name in each}
+            )
+            for number, (name, _) in enumerate(self.model.named_parameters())
+        }
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": kept})
 
     def update(self, gradients: Arrays) -> None:

@@ -22,7 +22,10 @@ def check(workers, read):
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Spoils our optimiser's step, in the ranks, for the length of the parity check."""
+    """Spoils our optimiser's step, in the ranks, for the length of the parity check.
+
+    The check makes three calls per step. The first is the training loop's own.
+    """
 
     def plant(fault):
         def follow(*args):
@@ -48,6 +51,8 @@ def scale_gradient(optimizer, factor):
         ("workers=3", "transport=dask", "optimizer=adam"),
         ("workers=3", "batch_size=2", "train_samples=5"),  # ranks with no sample
         ("train_samples=1", "optimizer.lr=0.05"),  # memorised at once: nothing but rounding
+        ("workers=1", "batch_size=2000"),  # no other samples to retry on
+        ("workers=1", "train_samples=10000", "batch_size=2048", "model.hidden=[512,512]", "seed=1"),
         ("optimizer.lr=1e-7", "optimizer.nesterov=true", "optimizer.weight_decay=0.1"),
     ],
 )
@@ -60,8 +65,8 @@ def test_correct_code_passes(check, overrides):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_gradient_scaled_by_64_63_is_reported_with_its_step_and_tensor(check, plant, optimizer):
     def fault(optimizer, step, call, steps):
-        is_short_batch = len(steps[call // 2].batch) == 1000 % 64
-        if call % 2 == 0 and is_short_batch:  # odd calls are given torch's gradients
+        is_short_batch = len(steps[call // 3].batch) == 1000 % 64
+        if call % 3 == 0 and is_short_batch:
             scale_gradient(optimizer, 64 / 63)
         step(optimizer)
 
@@ -85,6 +90,24 @@ def test_a_wrong_update_is_reported(check, plant, optimizer):
     assert re.match(r"step \d+: the update of", verdict.detail)
 
 
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_optimiser_state_that_is_not_kept_is_reported(check, plant, optimizer):
+    def fault(optimizer, step, call, steps):
+        step(optimizer)
+        state = optimizer.state[optimizer.param_groups[0]["params"][1]]
+        state.get("momentum_buffer", state.get("exp_avg")).zero_()
+
+    plant(fault)
+    verdict = check(f"optimizer={optimizer}")
+    assert verdict.outcome == "fail"
+    assert re.match(r"step \d+: the (momentum_buffer|exp_avg) of 1.bias", verdict.detail)
+
+
+def test_a_training_step_that_does_not_update_is_reported(check, plant):
+    plant(lambda optimizer, step, call, steps: call % 3 and step(optimizer))
+    assert check().outcome == "fail"
+
+
 def test_nan_on_one_rank_fails(check, plant):
     def fault(optimizer, step, call, steps):
         step(optimizer)
@@ -97,7 +120,7 @@ def test_nan_on_one_rank_fails(check, plant):
 
 def test_a_step_spoilt_once_is_retried_on_other_samples(check, plant):
     def fault(optimizer, step, call, steps):
-        if len(steps) == parity.STEPS and call == 4:
+        if len(steps) == parity.STEPS and call == 6:
             scale_gradient(optimizer, 2)
         step(optimizer)
 
