@@ -28,12 +28,19 @@ def conduct(experiment: Experiment, folder: Path, command: str, started: float) 
     writer = ResultsWriter(folder, experiment, describe_environment(data), command)
     groups = plan(experiment)
     console = Console(markup=False, highlight=False, emoji=False)
-    with (
-        Workers(data, max(cell.workers for cell in experiment.cells)) as workers,
-        Progress(console, [run for group in groups for run in group]) as progress,
-    ):
-        sweep = Sweep(workers, writer, progress)
-        sweep.run(groups)
+    try:
+        with (
+            Workers(data, max(cell.workers for cell in experiment.cells)) as workers,
+            Progress(console, [run for group in groups for run in group]) as progress,
+        ):
+            sweep = Sweep(workers, writer, progress)
+            sweep.run(groups)
+    except KeyboardInterrupt:
+        if writer.records:
+            writer.write_tables()  # in case that is what was interrupted
+            report = write_report(compare(read_results(folder)), folder)
+            console.print(f"Report of the finished runs: {report}", soft_wrap=True)
+        raise
 
     comparison = compare(read_results(folder))
     report = write_report(comparison, folder)

@@ -44,7 +44,7 @@ class RunRecord:
     peak_rss_mb: float | None = None
     parity: str = "unchecked"
     parity_error: float | None = None
-    parity_detail: str | None = None
+    parity_detail: str = "the sweep stopped before the check"
     transport_used: str | None = None
     oversubscribed: bool | None = None
 

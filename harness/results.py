@@ -133,12 +133,12 @@ def _set_aside(folder: Path) -> None:
         return
     present = [folder / name for name in _WRITTEN if (folder / name).exists()]
     ended = time.localtime(max(path.stat().st_mtime for path in present))
-    (folder / "earlier").mkdir(exist_ok=True)
-    target = tempfile.mkdtemp(
-        prefix=time.strftime("%Y-%m-%d-%H%M%S-", ended), dir=folder / "earlier"
-    )
+    target = folder / "earlier" / time.strftime("%Y-%m-%d-%H%M%S", ended)
+    while target.exists():
+        target = target.with_name(f"{target.name}+")
+    target.mkdir(parents=True)
     for path in present:  # the manifest last, so that the folder stays ours throughout
-        path.rename(Path(target, path.name))
+        path.rename(target / path.name)
 
 
 def _write_csv(path: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:

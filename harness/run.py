@@ -22,26 +22,32 @@ exit status: 0 if all went well; 1 if a run failed, diverged or lost parity;
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m harness.run",
+        usage="%(prog)s FILE [--out DIR] [--set KEY=VALUE ...]",
         description="Train with rankwise and with PyTorch DDP, and write a comparison report.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    parser.add_argument("file", type=Path, metavar="FILE", help="the experiment file")
+    parser.add_argument("file", nargs="?", metavar="FILE", help="the experiment file")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: results/<name>")
     parser.add_argument(
         "--set",
-        action="append",
+        action="extend",
+        nargs="+",
         default=[],
         metavar="KEY=VALUE",
         help="replace a setting or a swept list; VALUE is YAML",
     )
-    options, others = parser.parse_known_args(argv)
-    if others and not (options.set and all("=" in each and each[0] != "-" for each in others)):
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
-    options.set += others  # --set a=1 b=2
+    options = parser.parse_args(argv)
+    if options.file is None:  # it may have followed --set, which takes every word after it
+        options.file = next((word for word in options.set if "=" not in word), None)
+        if options.file is None:
+            parser.error("give an experiment file, such as experiments/quick.yaml")
+        options.set.remove(options.file)
     try:
-        return _run(options.file, options.set, options.out, f"{parser.prog} {shlex.join(argv)}")
+        return _run(
+            Path(options.file), options.set, options.out, f"{parser.prog} {shlex.join(argv)}"
+        )
     except InputError as error:
         print(error, file=sys.stderr)
         return 2
@@ -49,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
         print(f"Stopped: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. Finished runs are in the results folder.", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
         return 130
 
 

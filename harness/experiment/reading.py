@@ -83,9 +83,15 @@ def _axes_of(source: Located) -> Axes:
             raise InputError(
                 swept[key].where, f"{quoted(key)} is also set at {given.where}. Keep one of them."
             )
+        name, _, option = key.partition(".")
+        if name in fixed and isinstance(fixed[name].value, dict) and option in fixed[name].value:
+            first = fixed[name].value[option].where
+            raise InputError(
+                given.where, f"{quoted(key)} is also set at {first}. Keep one of them."
+            )
     axes = {key: [given] for key, given in fixed.items()}
     for key, given in swept.items():
-        if key in Overall.model_fields:
+        if key in (*Overall.model_fields, "sweep"):
             raise InputError(given.where, f"{key} cannot be swept. Give one value, outside sweep.")
         axes[key] = given.value if isinstance(given.value, list) else [given]
         if not axes[key]:
@@ -121,6 +127,8 @@ def _refuse_unknown_keys(entries: dict[str, Located]) -> None:
     options = tuple(f"{name}." for name in CHOICES)
     for key, given in entries.items():
         for name, kinds in CHOICES.items():
+            if key == f"{name}.name":  # its options would not suit the new name
+                raise InputError(given.where, f'{key} cannot be set alone. Set or sweep "{name}".')
             if key != "name" and any(key in kind.model_fields for kind in kinds.values()):
                 raise InputError(
                     given.where, f'unknown setting "{key}". Did you mean "{name}.{key}"?'

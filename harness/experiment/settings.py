@@ -43,7 +43,9 @@ class Choice(Section):
 
 class MLP(Choice):
     name: Literal["mlp"]
-    hidden: tuple[Count, ...] = Field((128, 64), description="a list of widths, such as [128, 64]")
+    hidden: tuple[Annotated[Count, Field(le=10**6)], ...] = Field(
+        (128, 64), description="a list of widths up to a million, such as [128, 64]"
+    )
 
 
 class SGD(Choice):

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from harness.errors import InputError
 from harness.experiment.located import Located, quoted
-from harness.experiment.settings import CHOICES, Section, Settings, folded
+from harness.experiment.settings import CHOICES, LIST_OPTIONS, Section, Settings, folded
 
 S = TypeVar("S", bound=Section)
 
@@ -46,10 +46,10 @@ def validate(section: type[S], values: Mapping[str, Located], prefix: str = "") 
         raise InputError(values["name"].where, str(error["ctx"]["error"]))
     name = error["loc"][0]
     given = values[name]
-    raise InputError(
-        given.where,
-        f"{prefix}{name} cannot be {given.shown()}. Give {section.model_fields[name].description}.",
-    )
+    key, remedy = f"{prefix}{name}", f"Give {section.model_fields[name].description}"
+    if prefix and isinstance(given.value, list) and key not in LIST_OPTIONS:
+        remedy += f', or list the values under sweep as "{key}"'
+    raise InputError(given.where, f"{key} cannot be {given.shown()}. {remedy}.")
 
 
 def refuse_unknown(values: Mapping[str, Located], known: Iterable[str], owner: str = "") -> None:

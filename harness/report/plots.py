@@ -36,7 +36,7 @@ def draw_plots(comparison: Comparison) -> list[Plot]:
             "epoch_time",
             "Epoch time",
             "The slowest rank's median epoch; shorter is better. Whiskers span the repeats.",
-            _bars(cells, colours, "epoch_time_s", "seconds per epoch", "%.2f"),
+            _bars(cells, colours, "epoch_time_s", "seconds per epoch", "%.3g"),
         ),
         Plot(
             "accuracy",
@@ -88,7 +88,7 @@ def _curves(
     across = min(len(cells), 2 if len(cells) == 4 else 3)
     down = math.ceil(len(cells) / across)
     figure = Figure((_WIDTH_IN, 1.1 + 2 * down), layout="constrained")
-    panels = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
+    panels = list(figure.subplots(down, across, squeeze=False).flat)
     for axes, cell in zip(panels, cells, strict=False):
         for series in cell.series:
             curve = series.epochs.groupby("epoch")[column].median() * scale
@@ -96,7 +96,9 @@ def _curves(
             if series is cell.reference:
                 style = {"marker": "x", "linestyle": "--"}
             axes.plot(curve, color=colours[series.name], label=series.name, **style)
-        axes.set_title(_title(cell, 100 // across), size=9)
+        stopped = {status for series in cell.series for status in series.runs["status"]} - {"ok"}
+        axes.set_title("\n".join([_title(cell, 100 // across), *sorted(stopped)]), size=9)
+        axes.set_xlim(0.8, cell.settings["epochs"] + 0.2)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         axes.grid(alpha=0.25)
     for axes in panels[len(cells) :]:

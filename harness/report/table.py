@@ -17,6 +17,7 @@ _PAIRED = {  # heading: (column, scale, decimals)
 @dataclass(frozen=True)
 class Table:
     headings: list[str]
+    key_columns: int  # how many of the first columns name the row
     rows: list[list[str]]
     notes: list[str]  # how to read it
     problems: list[str]  # runs that did not finish, and parity that did not pass
@@ -36,17 +37,24 @@ def comparison_table(comparison: Comparison) -> Table:
     if any(cell.oversubscribed for cell in comparison.cells):
         cores = comparison.manifest["hardware"]["cores"]
         notes.append(f"* Oversubscribed: more compute threads than the {cores} cores.")
+    if not any(cell.ours and cell.reference for cell in comparison.cells):
+        notes.append("Only one framework ran, so there is no speed-up and no parity check.")
+    done = sum(len(series.runs) for cell in comparison.cells for series in cell.series)
+    if done < (planned := repeats * len(comparison.manifest["settings"])):
+        notes.append(f"The sweep was stopped after {done} of its {planned} runs.")
     problems = [problem for cell in comparison.cells for problem in _problems(cell)]
-    return Table(headings, rows, notes, list(dict.fromkeys(problems)))
+    return Table(headings, len(comparison.axes) + 1, rows, notes, list(dict.fromkeys(problems)))
 
 
 def _row(comparison: Comparison, cell: Cell, ours: Series | None) -> list[str]:
     lead = ours or cell.series[0]
-    transports = lead.runs["transport_used"].dropna().unique()
+    transport = ", ".join(lead.runs["transport_used"].dropna().unique()) or _MISSING
+    if len(cell.ours) > 1 and (asked := lead.runs["transport"].iloc[0]) != transport:
+        transport += f" ({asked})"
     parities = set(lead.runs["parity"])
     return [
         *(_MISSING if cell.settings[a] is None else str(cell.settings[a]) for a in comparison.axes),
-        ", ".join(transports) or _MISSING,
+        transport,
         _speed_up(cell, ours) + "*" * cell.oversubscribed,
         next(each for each in ("fail", "pass", "unchecked") if each in parities),
         *(

@@ -1,35 +1,32 @@
 """The comparison table on the terminal."""
 
-import rich.table
-from rich import box
+import math
+
 from rich.console import Console
 
 from harness.report.comparison import Comparison
-from harness.report.table import comparison_table
+from harness.report.table import Table, comparison_table
+
+_GAP = "  "
 
 
 def print_table(console: Console, comparison: Comparison) -> None:
     table = comparison_table(comparison)
-    natural = _draw(table.headings, table.rows)
-    if not console.is_terminal:  # a log has no right edge
-        console.width = 1000
-    if console.measure(natural, options=console.options.update_width(1000)).maximum > console.width:
-        stacked = [
-            [text.replace(" / ", "\n").replace(" (", "\n(") for text in r] for r in table.rows
-        ]
-        console.print(_draw([text.replace(" ", "\n") for text in table.headings], stacked))
-    else:
-        console.print(natural)
-    for line in (*table.notes, *table.problems):
+    width = console.width if console.is_terminal else math.inf  # a log has no right edge
+    for line in (*table_lines(table, width), *table.notes, *table.problems):
         console.print(line, soft_wrap=True)
 
 
-def _draw(headings: list[str], rows: list[list[str]]) -> rich.table.Table:
-    drawn = rich.table.Table(
-        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
-    )
-    for heading in headings:
-        drawn.add_column(heading, justify="right", overflow="fold")
-    for row in rows:
-        drawn.add_row(*row)
-    return drawn
+def table_lines(table: Table, width: float) -> list[str]:
+    """Columns that do not fit go on in a further block, which names its rows again."""
+    columns = []
+    for heading, *texts in zip(table.headings, *table.rows, strict=True):
+        size = max(map(len, (heading, *texts)))
+        columns.append([text.rjust(size) for text in (heading, "-" * size, *texts)])
+    keys, (first, *others) = columns[: table.key_columns], columns[table.key_columns :]
+    blocks = [[*keys, first]]
+    for column in others:
+        if len(_GAP.join(each[0] for each in (*blocks[-1], column))) > width:
+            blocks.append([*keys])
+        blocks[-1].append(column)
+    return [line for block in blocks for line in (*map(_GAP.join, zip(*block, strict=True)), "")]

@@ -45,8 +45,8 @@ def test_quick_runs_end_to_end(tmp_path):
 
 
 def test_a_diverged_run_exits_with_1(tmp_path, capsys):
-    flags = ["--set", "framework=impl", "workers=1", "--set", "optimizer.lr=1e30"]
-    assert run.main([str(QUICK), "--out", str(tmp_path), *flags]) == 1
+    flags = ["--set", "framework=impl", "workers=1", "optimizer.lr=0", "--set", "optimizer.lr=1e30"]
+    assert run.main([*flags, str(QUICK), "--out", str(tmp_path)]) == 1
     assert "impl: diverged. The loss was nan" in capsys.readouterr().out
 
 
@@ -109,4 +109,5 @@ def test_ctrl_c_leaves_no_process_and_no_shared_memory(tmp_path, wait, number, f
     assert set(Path("/dev/shm").iterdir()) <= shared_before
     assert list((tmp_path / "tmp").glob("rankwise*")) == []
     tables = list(tmp_path.glob("results/quick/runs.csv"))
+    assert len(list(tmp_path.glob("results/quick/report.html"))) == finished_runs
     assert sum(len(pd.read_csv(table)) for table in tables) == finished_runs

@@ -6,6 +6,7 @@ from harness.records import EpochRecord, RunRecord
 from harness.report.comparison import compare
 from harness.report.pages import write_report
 from harness.report.table import comparison_table
+from harness.report.terminal import table_lines
 from harness.results import ResultsWriter, read_results
 
 
@@ -67,6 +68,15 @@ def test_each_row_is_paired_with_its_own_reference(comparison_of):
     assert [(row[0], row[2]) for row in table.rows] == [
         ("sgd", "12.00x"), ("sgd", "4.00x"), ("adam", "24.00x"), ("adam", "8.00x"),
     ]  # fmt: skip
+
+
+def test_a_narrow_terminal_gets_every_figure_unbroken(comparison_of):
+    content = "repeats: 2\nsweep: {workers: [1, 2], batch_size: [64, 128]}"
+    table = comparison_table(comparison_of(content, lambda run: finished(1 + run.repeat)))
+    lines = table_lines(table, 80)
+    assert max(map(len, lines)) <= 80 < len(table_lines(table, 200)[0])
+    for text in (*table.headings, *table.rows[0]):
+        assert any(text in line for line in lines)
 
 
 def test_problems_stand_in_the_report_and_their_text_stays_text(comparison_of, tmp_path):
