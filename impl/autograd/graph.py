@@ -19,6 +19,7 @@ from impl.ops.op import Gradient
 Edge: TypeAlias = "tuple[Node | Leaf, int, tuple[int, ...]]"
 # A gradient on its way along an edge, and whether nothing else refers to its memory.
 Delivery: TypeAlias = "tuple[Edge, Array, bool]"
+Callbacks: TypeAlias = tuple[Callable[[], None], ...]
 
 _births = itertools.count()
 
@@ -39,13 +40,12 @@ class Slot(NamedTuple):
 class Leaf:
     """Collects the gradient of a tensor that no op produced."""
 
-    frozen = False  # since the graph was built
-    after_backward: tuple[Callable[[], None], ...] = ()  # run once a pass that came here has ended
-
     def __init__(self) -> None:
         self.grad: Array | None = None
         self.version = Version()  # of `grad`; each new gradient has a new one
         self.slot: Slot | None = None
+        self.frozen = False  # since the graph was built
+        self.after_backward: Callbacks = ()  # run once a pass that came here has ended
 
     def receive(self, grad: Array, owned: bool) -> None:
         """The first gradient overwrites and later ones add. A borrowed array is never kept."""
@@ -67,12 +67,11 @@ class Leaf:
 class Node:
     """One op or `Function` call, as backward sees it."""
 
-    outputs = 1
-    after_backward: tuple[Callable[[], None], ...] = ()  # as for a leaf
-
     def __init__(self, name: str, steps: list[Any], guards: list[tuple[Version, int]]) -> None:
         self.name = name
         self.birth = next(_births)
+        self.outputs = 1
+        self.after_backward: Callbacks = ()  # as for a leaf
         self.steps = steps  # one for each input that needs a gradient
         self.guards = guards  # of the saved tensors: each one's version, and its count when saved
 
@@ -92,8 +91,8 @@ class OpNode(Node):
     steps: list[tuple[Edge, Gradient, list[Any]]]  # with the values that the gradient reads
 
     def backward(self, grads: Sequence[Array | None]) -> Iterator[Delivery]:
-        for edge, (_, kernel, _, takes_out), saved in self.steps:
-            target = edge[0]
+        for edge, gradient, saved in self.steps:
+            target, takes_out = edge[0], gradient.takes_out
             if takes_out and type(target) is Leaf and target.slot and target.grad is None:
                 saved = [*saved, target.slot.claim()]  # write straight into the flat buffer
-            yield edge, dispatch(kernel, grads[0], *saved), takes_out
+            yield edge, dispatch(gradient.kernel, grads[0], *saved), takes_out

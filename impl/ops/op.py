@@ -17,19 +17,19 @@ shape, in `out` if given and otherwise in a new array.
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from impl.backend.dispatch import Kernel
 
 
-class Gradient(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Gradient:
     argument: int  # the position of the input that this is the gradient of
     kernel: Kernel
     reads: tuple[tuple[int, bool], ...]  # (position in `Op.names`, whether only its shape)
     takes_out: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Op:
     name: str
     forward: Kernel
