@@ -182,7 +182,7 @@ class Tensor:
             self._require_same_form(gradient, "gradient")
             seed = gradient._array
         elif self._array.size == 1:
-            seed = dispatch(np.ones_like, self._array)
+            seed = dispatch(_one_like, self._array)
         else:
             raise RuntimeError(f"backward on shape {self.shape} needs a gradient of that shape")
         engine.backward(self._edge, seed, bool(retain_graph))
@@ -260,6 +260,11 @@ class Tensor:
         self._array = np.require(state[0], requirements="W")
         self._version = Version()
         self.requires_grad_(state[1])
+
+
+def _one_like(single: Array) -> Array:
+    """What `np.ones_like` gives for one element, in less time."""
+    return np.array(1, single.dtype, ndmin=single.ndim, like=single)
 
 
 def wrap(array: Array, version: Version | None = None) -> Tensor:

@@ -1,7 +1,9 @@
 """Layers and losses as functions, as in `torch.nn.functional`."""
 
-from impl import dtypes
+import numpy as np
+
 from impl.autograd.tensor import Tensor, apply
+from impl.backend import Array
 from impl.ops import neural, products
 
 __all__ = ["cross_entropy", "linear", "relu"]
@@ -9,7 +11,7 @@ __all__ = ["cross_entropy", "linear", "relu"]
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`, as one node of the graph."""
-    x, w = _checked("linear", input)._array, weight._array
+    x, w = _array("linear", input), weight._array
     if w.ndim != 2 or x.shape[-1:] != w.shape[1:]:
         raise RuntimeError(f"linear: input of shape {x.shape} does not fit weight {w.shape}")
     if x.dtype != w.dtype:
@@ -24,7 +26,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     if inplace:
         raise NotImplementedError("relu: inplace=True is not supported. Leave it out.")
-    return apply(neural.relu, _checked("relu", input))
+    _array("relu", input)
+    return apply(neural.relu, input)
 
 
 def cross_entropy(
@@ -33,22 +36,22 @@ def cross_entropy(
     """Softmax cross-entropy of logits (N, C) against class indices (N,)."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"cross_entropy: reduction is 'mean', 'sum' or 'none', not {reduction!r}")
-    logits, classes = _checked("cross_entropy", input), _checked("cross_entropy", target)
+    logits, classes = _array("cross_entropy", input), _array("cross_entropy", target)
     if logits.ndim != 2 or classes.shape != logits.shape[:1]:
         raise ValueError(
             "cross_entropy takes logits (N, C) and class indices (N,), "
             f"got {logits.shape} and {classes.shape}"
         )
-    if not logits.dtype.is_floating_point or classes.dtype not in (dtypes.int64, dtypes.uint8):
+    if logits.dtype.kind != "f" or classes.dtype not in (np.int64, np.uint8):
         raise RuntimeError(
             "cross_entropy takes floating-point logits and int64 class indices, "
-            f"got {logits.dtype} and {classes.dtype}"
+            f"got {input.dtype} and {target.dtype}"
         )
-    return apply(neural.cross_entropy, logits, classes, ignore_index, reduction)
+    return apply(neural.cross_entropy, input, target, ignore_index, reduction)
 
 
-def _checked(function: str, value: Tensor) -> Tensor:
+def _array(function: str, value: Tensor) -> Array:
     if not isinstance(value, Tensor):
         kind = f"{type(value).__module__}.{type(value).__name__}"
         raise TypeError(f"{function} takes an impl.Tensor, not {kind}. See impl.from_numpy.")
-    return value
+    return value._array

@@ -80,8 +80,9 @@ class Sequential(Module):
             setattr(self, name, layer)
 
     def forward(self, input: Any) -> Any:
-        for _, layer in self._members(Module):
-            input = layer(input)
+        for layer in vars(self).values():
+            if isinstance(layer, Module):
+                input = layer(input)
         return input
 
     def __len__(self) -> int:

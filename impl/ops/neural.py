@@ -27,4 +27,4 @@ def cross_entropy(
 
 @cross_entropy.gradient("logits")
 def _(grad: Array, slope: Array, out: Array | None = None) -> Array:
-    return np.multiply(slope, grad[..., None], out=out)
+    return np.multiply(slope, grad[:, None] if grad.ndim else grad, out)

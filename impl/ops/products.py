@@ -28,7 +28,7 @@ def _(grad: Array, a: Array) -> Array:
 @op()
 def linear(x: Array, weight: Array, bias: Array | None, out: Array | None = None) -> Array:
     """x (..., in), weight (out, in), bias (out,)."""
-    out = np.matmul(x, weight.T, out)
+    out = _times(x, weight.T, out)
     if bias is not None:
         backend.of(out).add_to_rows(out, bias)
     return out
@@ -36,7 +36,7 @@ def linear(x: Array, weight: Array, bias: Array | None, out: Array | None = None
 
 @linear.gradient("x")
 def _(grad: Array, weight: Array, out: Array | None = None) -> Array:
-    return np.matmul(grad, weight, out)
+    return _times(grad, weight, out)
 
 
 @linear.gradient("weight")
@@ -47,6 +47,11 @@ def _(grad: Array, x: Array, out: Array | None = None) -> Array:
 @linear.gradient("bias")
 def _(grad: Array, out: Array | None = None) -> Array:
     return backend.of(grad).sum_rows(_rows(grad), out)
+
+
+def _times(a: Array, matrix: Array, out: Array | None) -> Array:
+    """`dot` starts faster than `matmul`, but reaches BLAS only for two dimensions."""
+    return a.dot(matrix, out) if a.ndim == 2 else np.matmul(a, matrix, out)
 
 
 def _rows(a: Array) -> Array:

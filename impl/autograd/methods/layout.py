@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from impl import dtypes
 from impl.autograd import tensor as core
 from impl.ops import layout
 
@@ -52,7 +51,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     if start >= stop:
         raise RuntimeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
     flat = (*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
-    return input if flat == shape else _reshape(input, flat, None)
+    return input if flat == shape else core.apply(layout.reshape, input, flat, None)
 
 
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
@@ -67,8 +66,8 @@ def reverse_dims(input: Tensor) -> Tensor:
 
 
 def getitem(input: Tensor, key: Any) -> Tensor:
-    if isinstance(key, core.Tensor) and key.dtype in (dtypes.int64, dtypes.int32):
-        if key.ndim:
+    if isinstance(key, core.Tensor) and key._array.dtype.kind == "i":
+        if key._array.ndim:
             return core.apply(layout.take, input, key)
         key = key.item()
     parts = key if isinstance(key, tuple) else (key,)
