@@ -71,7 +71,9 @@ def _run(file: Path, overrides: list[str], out: Path | None, command: str) -> in
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that we clean up
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # exit by way of the clean-up
+        if signal.getsignal(ending) is signal.SIG_DFL:  # and not under nohup
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     sys.exit(main(sys.argv[1:]))

@@ -89,6 +89,7 @@ def once_printed(text):
         (once_printed("impl: epoch 1/"), signal.SIGINT, 0),
         (once_printed("torch: epoch 1/"), signal.SIGINT, 1),
         (once_printed("impl: epoch 1/"), signal.SIGTERM, 0),
+        (once_printed("impl: epoch 1/"), signal.SIGHUP, 0),
     ],
 )
 def test_ctrl_c_leaves_no_process_and_no_shared_memory(tmp_path, wait, number, finished_runs):
@@ -98,7 +99,7 @@ def test_ctrl_c_leaves_no_process_and_no_shared_memory(tmp_path, wait, number, f
         wait(process)
         children = psutil.Process(process.pid).children(recursive=True)
         # A terminal signals the whole process group; `kill` only the one process.
-        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        (os.kill if number == signal.SIGTERM else os.killpg)(process.pid, number)
         _, err = process.communicate(timeout=120)  # ends when no child holds the pipes
     finally:
         process.kill()

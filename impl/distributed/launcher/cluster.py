@@ -154,10 +154,9 @@ def _driver_isolated() -> Iterator[None]:
 def _interrupts_deferred() -> Iterator[None]:
     """Hold back Ctrl-C and SIGTERM until the block ends: half a cluster cannot be cleaned up.
 
-    Processes started meanwhile inherit the blocked SIGINT. So Ctrl-C, which a terminal sends to
-    all of them, reaches the driver alone.
+    Processes started meanwhile inherit the blocked SIGINT and SIGHUP. So those, which a terminal
+    sends to all of them, reach the driver alone.
     """
-    resource_tracker.ensure_running()  # starting it would unblock SIGINT
     held: list[int] = []
 
     def release() -> None:
@@ -171,6 +170,10 @@ def _interrupts_deferred() -> Iterator[None]:
                 if signal.getsignal(number) is not None:  # else it could not be put back
                     handler = signal.signal(number, lambda number, _: held.append(number))
                     restore.callback(signal.signal, number, handler)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
         restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        # The process that removes Dask's semaphores must outlive a hang-up. Starting it unblocks
+        # SIGINT, so that comes second.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         yield
