@@ -1,5 +1,8 @@
 """Forming a group. Dask connects the ranks first, and over it they agree on anything faster."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from impl.distributed.errors import CollectiveError
@@ -28,27 +31,27 @@ def _share_memory(job: Job, bootstrap: ProcessGroup, required: bool) -> Transpor
     """Rank 0 makes a file, all map it, and it is unlinked. None unless every rank could."""
     from impl.distributed.transports import shm  # loads Numba
 
-    transport, problem = None, None
-    try:
-        if job.rank == 0:
+    @contextmanager
+    def attempt() -> Iterator[None]:
+        """Only the rank that has the problem raises, so that its cause is the one reported."""
+        try:
+            yield
+        except OSError as error:
+            if required:
+                raise CollectiveError(
+                    f"transport shm: {error}. "
+                    f"Make room in {job.scratch_file.parent}, or use the transport dask."
+                ) from None
+
+    transport = None
+    if job.rank == 0:
+        with attempt():
             shm.create_segment(job.scratch_file, job.world_size)
-    except OSError as error:
-        problem = error
     bootstrap.barrier()
-    try:
-        if problem is None:
-            transport = shm.ShmTransport(job.scratch_file, job.rank, job.world_size)
-    except OSError as error:
-        problem = error
+    with attempt():
+        transport = shm.ShmTransport(job.scratch_file, job.rank, job.world_size)
     mapped = np.array([transport is not None])
     bootstrap.all_reduce(mapped, ReduceOp.MIN)
     if job.rank == 0:
         job.scratch_file.unlink(missing_ok=True)
-    if mapped.item():
-        return transport
-    if required:
-        raise CollectiveError(
-            f"transport shm: {problem or 'another rank cannot map the shared file'}. "
-            f"Make room in {job.scratch_file.parent}, or use the transport dask."
-        )
-    return None
+    return transport if mapped.item() else None
