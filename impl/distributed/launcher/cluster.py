@@ -152,7 +152,7 @@ def _driver_isolated() -> Iterator[None]:
 
 @contextmanager
 def _interrupts_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C and SIGTERM until the block ends: half a cluster cannot be cleaned up.
+    """Hold back fatal signals until the block ends: half a cluster cannot be cleaned up.
 
     Processes started meanwhile inherit the blocked SIGINT and SIGHUP. So those, which a terminal
     sends to all of them, reach the driver alone.
@@ -166,7 +166,7 @@ def _interrupts_deferred() -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(release)
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) is not None:  # else it could not be put back
                     handler = signal.signal(number, lambda number, _: held.append(number))
                     restore.callback(signal.signal, number, handler)
