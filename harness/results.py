@@ -53,6 +53,7 @@ class ResultsWriter:
         self.folder = folder
         self.records: dict[Run, RunRecord] = {}
         self._epochs: dict[Run, list[EpochRecord]] = {}
+        self._ids: dict[Run, str] = {}
         self._environment = environment
         cells = [cell.columns() for cell in experiment.cells]
         names = list(dict.fromkeys(name for cell in cells for name in cell))
@@ -74,8 +75,9 @@ class ResultsWriter:
         if not self.records:
             _set_aside(self.folder)
             write_atomically(self.folder / _MANIFEST, json.dumps(self._manifest, indent=2).encode())
+        self._ids[run] = run_id(run, self._environment)
         if weights is not None:
-            run_folder = self.folder / "runs" / self._id(run)
+            run_folder = self.folder / "runs" / self._ids[run]
             run_folder.mkdir(parents=True, exist_ok=True)
             tensors = {name: impl.from_numpy(array) for name, array in weights.items()}
             impl.save(tensors, run_folder / "model.safetensors")
@@ -87,7 +89,7 @@ class ResultsWriter:
             self.folder / "epochs.csv",
             ["run_id", *(field.name for field in fields(EpochRecord))],
             (
-                {"run_id": self._id(run), **asdict(epoch)}
+                {"run_id": self._ids[run], **asdict(epoch)}
                 for run, epochs in self._epochs.items()
                 for epoch in epochs
             ),
@@ -96,14 +98,11 @@ class ResultsWriter:
             self.folder / "runs.csv",
             ["run_id", *self._setting_columns, "repeat", *(f.name for f in fields(RunRecord))],
             (
-                {"run_id": self._id(run), **run.settings.columns(), "repeat": run.repeat}
+                {"run_id": self._ids[run], **run.settings.columns(), "repeat": run.repeat}
                 | asdict(record)
                 for run, record in self.records.items()
             ),
         )
-
-    def _id(self, run: Run) -> str:
-        return run_id(run, self._environment)
 
 
 def _claim(folder: Path) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from impl import dtypes
-from impl.autograd.methods.layout import Sizes, as_shape
 from impl.autograd.mode import no_grad
+from impl.autograd.shapes import Sizes, as_shape
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array, dispatch
 

@@ -89,11 +89,15 @@ def _discrepancies(trainee: Trainee, theirs: Step, first: Step) -> Iterator[Disc
 
     # Adam would magnify the gradients' rounding, so updates are compared on equal gradients: our
     # optimiser against torch's on torch's, and our whole step against our optimiser on ours.
-    for step in (theirs, ours):
-        trainee.restore(theirs.before)
-        trainee.update(step.gradients)
-        pair = (trainee.state(), theirs.after) if step is theirs else (ours.after, trainee.state())
-        yield from _update_gaps(theirs.before, *pair)
+    before = theirs.before
+    yield from _update_gaps(before, _updated(trainee, before, theirs.gradients), theirs.after)
+    yield from _update_gaps(before, ours.after, _updated(trainee, before, ours.gradients))
+
+
+def _updated(trainee: Trainee, before: State, gradients: Arrays) -> State:
+    trainee.restore(before)
+    trainee.update(gradients)
+    return trainee.state()
 
 
 def _update_gaps(before: State, actual: State, expected: State) -> Iterator[Discrepancy]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from impl.autograd.graph import Delivery, Edge, Node
 from impl.autograd.mode import grad_mode, no_grad
+from impl.autograd.shapes import broadcasts_to
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array, dispatch
 
@@ -117,8 +118,7 @@ class _FunctionNode(Node):
             return None
         if not isinstance(grad, Tensor):
             raise TypeError(f"{self.name}.backward returned {type(grad).__name__}, not a tensor")
-        sizes = zip(reversed(shape), reversed(grad.shape), strict=False)
-        if grad.ndim < len(shape) or any(size not in (1, got) for size, got in sizes):
+        if not broadcasts_to(shape, grad.shape):
             raise RuntimeError(
                 f"{self.name}.backward returned a gradient of shape {grad.shape} "
                 f"for an input of shape {shape}"

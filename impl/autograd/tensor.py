@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from impl import dtypes
-from impl.autograd import engine
+from impl.autograd import engine, shapes
 from impl.autograd.graph import Edge, Leaf, Node, OpNode, Version
 from impl.autograd.methods import arithmetic, inplace, layout, reductions
 from impl.autograd.mode import grad_mode
@@ -57,7 +57,7 @@ class Tensor:
         return self._array.size
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[layout.position(dim, self.ndim)]
+        return self.shape if dim is None else self.shape[shapes.position(dim, self.ndim)]
 
     def __len__(self) -> int:
         return len(self._array)

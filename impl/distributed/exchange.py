@@ -55,8 +55,6 @@ class Exchange:
 
     def wait(self, missing: Callable[[], Sequence[int]]) -> None:
         """Poll `missing` until it names no rank, the job is aborted or the deadline passes."""
-        if not missing():
-            return
         job, started = self._job, time.monotonic()
         while True:
             returned = job.returned  # read first: a rank finishes sending before it returns

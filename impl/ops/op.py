@@ -20,6 +20,8 @@ from dataclasses import dataclass, field
 
 from impl.backend.dispatch import Kernel
 
+Shape = tuple[int, ...]
+
 
 @dataclass(frozen=True, slots=True)
 class Gradient:

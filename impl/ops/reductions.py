@@ -5,9 +5,7 @@ import math
 import numpy as np
 
 from impl.backend import Array
-from impl.ops.op import op
-
-Shape = tuple[int, ...]
+from impl.ops.op import Shape, op
 
 
 @op()

@@ -9,6 +9,7 @@ import numpy as np
 from impl.autograd import tensor as core
 from impl.autograd.methods.arithmetic import Operand, as_operand, promoted, scaled
 from impl.autograd.mode import grad_mode
+from impl.autograd.shapes import broadcasts_to
 from impl.backend import Array, dispatch
 from impl.backend.dispatch import Kernel
 
@@ -69,8 +70,7 @@ def _begin(input: Tensor, other: Operand) -> tuple[Array, Any]:
         )
     operand: Any = other
     if isinstance(other, core.Tensor):
-        sizes = zip(reversed(other.shape), reversed(input.shape), strict=False)
-        if other.ndim > input.ndim or any(m not in (1, n) for m, n in sizes):
+        if not broadcasts_to(other.shape, input.shape):
             raise RuntimeError(f"shape {other.shape} does not broadcast to {input.shape}")
         operand = other._array
     input._version.count += 1

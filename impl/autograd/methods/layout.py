@@ -3,34 +3,16 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from impl.autograd import tensor as core
+from impl.autograd.shapes import Sizes, as_shape, position
 from impl.ops import layout
 
 if TYPE_CHECKING:
     from impl.autograd.tensor import Tensor
-
-Sizes = int | Sequence[int]
-
-
-def position(dim: int, ndim: int) -> int:
-    """A dimension counted from the front. A 0-d tensor accepts 0 and -1, as in torch."""
-    ndim = ndim or 1
-    if not -ndim <= dim < ndim:
-        raise IndexError(f"dimension {dim} is out of range: expected {-ndim} to {ndim - 1}")
-    return dim % ndim
-
-
-def as_shape(sizes: tuple[Any, ...]) -> tuple[int, ...]:
-    """Accept both `f(2, 3)` and `f((2, 3))`."""
-    if len(sizes) == 1 and isinstance(sizes[0], Sequence):
-        sizes = tuple(sizes[0])
-    return tuple(map(operator.index, sizes))
 
 
 def clone(input: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from impl import dtypes
 from impl.autograd import tensor as core
-from impl.autograd.methods.layout import position
+from impl.autograd.shapes import position
 from impl.ops import reductions
 
 if TYPE_CHECKING:
