@@ -1,31 +1,45 @@
-"""Making tensors from values, from NumPy arrays and at random."""
+"""Making tensors from values, from NumPy arrays, from a pattern and at random."""
 
-import threading
-from typing import Any
+from __future__ import annotations
+
+import math
+from typing import Any, Unpack
 
 import numpy as np
 
 from impl import dtypes
+from impl.autograd.methods.conversion import Options, create, filled
+from impl.autograd.methods.operands import Operand, array_of, as_operand, result_type
 from impl.autograd.mode import no_grad
 from impl.autograd.shapes import Sizes, as_shape
 from impl.autograd.tensor import Tensor, wrap
-from impl.backend import Array, dispatch
-
-Dtype = dtypes.dtype | None
+from impl.backend import Array
+from impl.devices import Device
+from impl.dtypes import float32, int64
+from impl.ops import sampling
+from impl.ops.sampling import Source
 
 
 @no_grad()  # tensors among the values are read, not tracked
-def tensor(data: Any, *, dtype: Dtype = None, requires_grad: bool = False) -> Tensor:
+def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of `data`. Python floats become float32; arrays and tensors keep their type."""
+    values = data._array if isinstance(data, Tensor) else np.asarray(data)
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"a tensor holds real numbers, but the data is of type {values.dtype}")
+    if options.get("dtype") or (values.dtype == np.float64 and not _holds_float64(data)):
+        found = float32
+    else:
+        found = dtypes.of(values.dtype.newbyteorder("="))
+    return create(_copy, values.shape, found, options, values)
+
+
+def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: Device = None) -> Tensor:
+    """`data` itself, or its memory, where the type allows. Otherwise a copy."""
+    if isinstance(data, np.ndarray) and data.dtype in dtypes.BY_NUMPY:
+        data = from_numpy(data)
     if isinstance(data, Tensor):
-        data = data._array
-    found = np.asarray(data).dtype
-    if found.kind not in "biuf":
-        raise TypeError(f"a tensor holds real numbers, but the data is of type {found}")
-    if dtype is None:
-        is_plain_float = found == np.float64 and not _holds_numpy(data)
-        dtype = dtypes.float32 if is_plain_float else dtypes.of(found)
-    return wrap(dispatch(np.array, data, dtypes.to_numpy(dtype))).requires_grad_(requires_grad)
+        return data.to(device, dtype)
+    return tensor(data, dtype=dtype, device=device)
 
 
 def from_numpy(array: Array) -> Tensor:
@@ -36,52 +50,125 @@ def from_numpy(array: Array) -> Tensor:
     return wrap(array.view(np.ndarray))
 
 
-def zeros(*size: Sizes, dtype: Dtype = None, requires_grad: bool = False) -> Tensor:
-    return _make(np.zeros, size, dtype, requires_grad)
+def is_tensor(obj: object) -> bool:
+    return isinstance(obj, Tensor)
 
 
-def ones(*size: Sizes, dtype: Dtype = None, requires_grad: bool = False) -> Tensor:
-    return _make(np.ones, size, dtype, requires_grad)
+def full(size: Sizes, fill_value: Operand, **options: Unpack[Options]) -> Tensor:
+    return filled(as_shape((size,)), fill_value, result_type(as_operand(fill_value)), options)
 
 
-def rand(*size: Sizes, dtype: Dtype = None, requires_grad: bool = False) -> Tensor:
+def zeros(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+    return create(np.zeros, as_shape(sizes, size), float32, options)
+
+
+def ones(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+    return create(np.ones, as_shape(sizes, size), float32, options)
+
+
+def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    shape = (n, n if m is None else m)
+    return create(lambda shape, dtype: np.eye(*shape, dtype=dtype), shape, float32, options)
+
+
+def arange(
+    start: Operand = 0, end: Operand | None = None, step: Operand = 1, **options: Unpack[Options]
+) -> Tensor:
+    bounds = map(as_operand, (0, start, step) if end is None else (start, end, step))
+    first, last, stride = (each.item() if isinstance(each, Tensor) else each for each in bounds)
+    if not stride or not 0 <= (last - first) / stride < math.inf:
+        raise RuntimeError(f"arange cannot go from {first} to {last} in steps of {stride}")
+    whole = all(isinstance(each, int) for each in (first, last, stride))
+    if first % 1 or last % 1 or stride % 1:
+        _require_floats("arange with a fraction", options)
+    count = -((first - last) // stride) if whole else math.ceil((last - first) / stride)
+    values = first + stride * np.arange(count)  # in 64 bits, whatever the result's type
+    return create(_copy, values.shape, int64 if whole else float32, options, values)
+
+
+def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
+    _require_floats("linspace", options)
+    return create(_copy, (steps,), float32, options, np.linspace(float(start), float(end), steps))
+
+
+def rand(
+    *sizes: Sizes, size: Sizes | None = None, generator: Source = None, **options: Unpack[Options]
+) -> Tensor:
     """Uniform on [0, 1)."""
-    return _make(_random.uniform, size, dtype, requires_grad)
+    return create(sampling.uniform, as_shape(sizes, size), float32, options, generator)
 
 
-def randn(*size: Sizes, dtype: Dtype = None, requires_grad: bool = False) -> Tensor:
+def randn(
+    *sizes: Sizes, size: Sizes | None = None, generator: Source = None, **options: Unpack[Options]
+) -> Tensor:
     """Standard normal."""
-    return _make(_random.normal, size, dtype, requires_grad)
+    return create(sampling.normal, as_shape(sizes, size), float32, options, generator)
 
 
-def manual_seed(seed: int) -> None:
-    """Seed this thread's random draws. The values differ from torch's for the same seed."""
-    _random.generator = np.random.default_rng(int(seed) % 2**64)
+def randint(
+    *args: Any,
+    low: int | None = None,
+    high: int | None = None,
+    size: Sizes | None = None,
+    generator: Source = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """`randint(high, size)` or `randint(low, high, size)`, from `low` up to but without `high`."""
+    given: list[Any] = [*args, *(each for each in (low, high, size) if each is not None)]
+    *bounds, shape = given
+    if len(bounds) not in (1, 2) or not isinstance(shape, list | tuple):
+        raise TypeError("randint takes (high, size) or (low, high, size), with a tuple as the size")
+    low, high = map(int, (0, *bounds)[-2:])
+    if low >= high:
+        raise RuntimeError(f"randint: low must be below high, got {low} and {high}")
+    return create(sampling.integers, as_shape((shape,)), int64, options, generator, low, high)
 
 
-class _Random(threading.local):
-    """Per thread, since a rank may be one."""
-
-    def __init__(self) -> None:
-        self.generator = np.random.default_rng()
-
-    def uniform(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        return self.generator.random(shape, dtype)
-
-    def normal(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        return self.generator.standard_normal(shape, dtype)
+def randperm(n: int, *, generator: Source = None, **options: Unpack[Options]) -> Tensor:
+    return create(sampling.permutation, as_shape((n,)), int64, options, generator)
 
 
-_random = _Random()
+def full_like(input: Tensor, fill_value: Operand, **options: Unpack[Options]) -> Tensor:
+    return filled(array_of(input, "full_like").shape, fill_value, input.dtype, options)
 
 
-def _make(kernel: Any, size: tuple[Sizes, ...], dtype: Dtype, requires_grad: bool) -> Tensor:
-    array = dispatch(kernel, as_shape(size), dtypes.to_numpy(dtype or dtypes.float32))
-    return wrap(array).requires_grad_(requires_grad)
+def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    return create(np.zeros, array_of(input, "zeros_like").shape, input.dtype, options)
 
 
-def _holds_numpy(data: Any) -> bool:
+def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    return create(np.ones, array_of(input, "ones_like").shape, input.dtype, options)
+
+
+def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    return create(sampling.uniform, array_of(input, "rand_like").shape, input.dtype, options, None)
+
+
+def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    return create(sampling.normal, array_of(input, "randn_like").shape, input.dtype, options, None)
+
+
+def randint_like(input: Tensor, *bounds: int, **options: Any) -> Tensor:
+    shape = array_of(input, "randint_like").shape
+    options["dtype"] = options.get("dtype") or input.dtype
+    return randint(*bounds, size=shape, **options)
+
+
+empty, empty_like = zeros, zeros_like  # the system hands out zeroed memory at no extra cost
+
+
+def _require_floats(function: str, options: Options) -> None:
+    """torch rounds such integers in a way of its own for each type."""
+    if not (options.get("dtype") or float32).is_floating_point:
+        raise NotImplementedError(f"{function} does not support an integer dtype. Convert after.")
+
+
+def _copy(shape: tuple[int, ...], dtype: np.dtype[Any], values: Array) -> Array:
+    return values.astype(dtype, "C")
+
+
+def _holds_float64(data: Any) -> bool:
     """Whether nested lists hold float64 values that were chosen, not just Python's floats."""
     if isinstance(data, list | tuple):
-        return any(map(_holds_numpy, data))
+        return any(_holds_float64(each) for each in data if type(each) not in (int, float))
     return isinstance(data, np.ndarray | np.generic | Tensor) and np.asarray(data).dtype == float

@@ -1,5 +1,6 @@
 """Element types, and torch's rules for the type of a mixed operation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,10 @@ class dtype:
     def is_floating_point(self) -> bool:
         return self._numpy.kind == "f"
 
+    @property
+    def itemsize(self) -> int:
+        return self._numpy.itemsize
+
     def __repr__(self) -> str:
         return f"impl.{self._numpy.name}"
 
@@ -28,11 +33,20 @@ bool_ = dtype(np.dtype("bool"), 0)
 uint8 = dtype(np.dtype("uint8"), 1)
 int32 = dtype(np.dtype("int32"), 1)
 int64 = dtype(np.dtype("int64"), 1)
+float16 = dtype(np.dtype("float16"), 2)
 float32 = dtype(np.dtype("float32"), 2)
 float64 = dtype(np.dtype("float64"), 2)
 
-_BY_WIDTH = (bool_, uint8, int32, int64, float32, float64)
-BY_NUMPY = {each._numpy: each for each in _BY_WIDTH}
+BY_NUMPY = {each._numpy: each for each in (bool_, uint8, int32, int64, float16, float32, float64)}
+
+
+class finfo:
+    """The limits of a floating-point type."""
+
+    def __init__(self, type: dtype = float32) -> None:
+        limits = np.finfo(to_numpy(type))
+        self.bits, self.eps, self.tiny = limits.bits, float(limits.eps), float(limits.tiny)
+        self.min, self.max = float(limits.min), float(limits.max)
 
 
 def of(numpy_dtype: np.dtype[Any]) -> dtype:
@@ -57,13 +71,10 @@ def of_number(number: float) -> dtype:
     return int64 if isinstance(number, int) else float32
 
 
-def promote(a: dtype, a_weight: int, b: dtype, b_weight: int) -> dtype:
-    """The type of an operation on two operands.
+def promote(operands: Iterable[tuple[int, dtype]]) -> dtype:
+    """The type of an operation, from each operand's weight and type.
 
-    A tensor with dimensions weighs 2, a 0-d tensor 1 and a Python number 0. The lighter operand
+    A tensor with dimensions weighs 2, a 0-d tensor 1 and a Python number 0. A lighter operand
     counts only if its category is higher, so `float32 tensor * 0-d float64` stays float32.
     """
-    if a_weight == b_weight:
-        return max(a, b, key=_BY_WIDTH.index)
-    heavy, light = (a, b) if a_weight > b_weight else (b, a)
-    return light if light._category > heavy._category else heavy
+    return max(operands, key=lambda each: (each[1]._category, each[0], each[1].itemsize))[1]

@@ -1,7 +1,10 @@
-"""The backward pass. It owns the order, un-broadcasting, accumulation and release."""
+"""The backward pass. It owns the order, un-broadcasting, accumulation and release.
+
+The youngest waiting target runs next. All that use its outputs are younger, so they have run.
+"""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -9,22 +12,28 @@ from impl.autograd.graph import Delivery, Edge, Leaf, Node
 from impl.backend import Array, dispatch
 from impl.ops.reductions import sum_to_shape
 
+Gradients = list[Array | None]  # one for each output of a target
 
-def backward(root: Edge, seed: Array, retain_graph: bool) -> None:
-    """Add the gradient of `root`, weighted by `seed`, to every leaf that it depends on.
 
-    The youngest waiting node runs next. All that use its outputs are younger, so they have run.
-    """
-    waiting: list[tuple[int, Node]] = []
-    received: dict[Node, list[Array | None]] = {}
+def backward(
+    seeds: Sequence[Delivery], retain_graph: bool, inputs: Sequence[Edge] | None = None
+) -> Gradients:
+    """Add to the gradient of every leaf below the seeds, or only return those of `inputs`."""
+    needed = None
+    found: dict[Node | Leaf, Gradients] = {}
+    if inputs is not None:
+        needed, found = _leading_to(inputs, seeds), {edge[0]: [] for edge in inputs}
+        seeds = [seed for seed in seeds if seed[0][0] in needed]
+    waiting: list[tuple[int, Node | Leaf]] = []
+    received: dict[Node | Leaf, Gradients] = {}
     callbacks: list[Callable[[], None]] = []
 
     def deliver(deliveries: Iterable[Delivery]) -> None:
         for (target, output, shape), grad, owned in deliveries:
             if grad.shape != shape:
                 grad, owned = dispatch(sum_to_shape, grad, shape), True
-            if isinstance(target, Leaf):
-                target.receive(grad, owned)
+            if type(target) is Leaf and needed is None and not target.hooks:
+                target.receive(grad, owned)  # nothing waits for the whole of it
                 callbacks.extend(target.after_backward)
                 continue
             if target not in received:
@@ -33,20 +42,62 @@ def backward(root: Edge, seed: Array, retain_graph: bool) -> None:
             earlier = received[target][output]
             received[target][output] = grad if earlier is None else dispatch(np.add, earlier, grad)
 
-    deliver([(root, seed, False)])
+    deliver(seeds)
     while waiting:
-        _, node = heapq.heappop(waiting)
-        _check(node)
-        callbacks += node.after_backward
-        deliver(node.backward(received.pop(node)))
-        if node.guards and not retain_graph:  # a node that saved nothing can run again
-            node.release()
+        _, target = heapq.heappop(waiting)
+        grads = received.pop(target)
+        if target.hooks:
+            _run_hooks(target, grads, accumulate=needed is None)
+        if needed is None:
+            callbacks += target.after_backward
+        elif target in found:
+            found[target] = grads
+        if isinstance(target, Node) and (needed is None or _feeds(target, needed)):
+            _check(target)
+            deliver(target.backward(grads, needed))
+            if target.guards and not retain_graph:  # a node that saved nothing can run again
+                target.release()
     for callback in dict.fromkeys(callbacks):  # each once, in the order met
         callback()
+    return [found[target][output] if found[target] else None for target, output, _ in inputs or ()]
+
+
+def _run_hooks(target: Node | Leaf, grads: Gradients, accumulate: bool) -> None:
+    for output, grad in enumerate(grads):
+        if grad is None or (isinstance(target, Leaf) and target.frozen):
+            continue
+        hooks = target.hooks_of(output)
+        for hook in list(hooks.filters.values()):  # a hook may remove itself
+            grad = grads[output] = dispatch(hook, grad)
+        keeper = target if isinstance(target, Leaf) else hooks.retained
+        if keeper and accumulate:
+            keeper.receive(grad, False)
+            for callback in list(hooks.accumulated.values()):
+                dispatch(callback)
+
+
+def _leading_to(inputs: Sequence[Edge], seeds: Sequence[Delivery]) -> set[Node | Leaf]:
+    """The inputs' targets, and the nodes between the seeds and them."""
+    needed = {edge[0] for edge in inputs}
+    oldest = min(target.birth for target in needed)
+    nodes, unvisited = set(), [seed[0][0] for seed in seeds]
+    while unvisited:
+        target = unvisited.pop()
+        if isinstance(target, Node) and target.birth > oldest and target not in nodes:
+            nodes.add(target)
+            unvisited += [step[0][0] for step in target.steps]
+    for node in sorted(nodes, key=lambda node: node.birth):
+        if _feeds(node, needed):
+            needed.add(node)
+    return needed
+
+
+def _feeds(node: Node, needed: set[Node | Leaf]) -> bool:
+    return any(step[0][0] in needed for step in node.steps)
 
 
 def _check(node: Node) -> None:
-    if not node.steps:
+    if node.released:
         raise RuntimeError(
             f"backward ran through {node.name} a second time, after its saved tensors were "
             "freed. Pass retain_graph=True to the first backward."
@@ -54,6 +105,6 @@ def _check(node: Node) -> None:
     for version, count in node.guards:
         if version.count != count:
             raise RuntimeError(
-                f"a tensor that {node.name} saved for backward was modified by an in-place "
+                f"a tensor that {node.name} saved for backward was modified by an inplace "
                 "operation. Change a clone of it, or call backward first."
             )

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from impl.autograd.graph import Delivery, Edge, Node
+from impl.autograd import views
+from impl.autograd.graph import Delivery, Edge, Needed, Node
 from impl.autograd.mode import grad_mode, no_grad
 from impl.autograd.shapes import broadcasts_to
 from impl.autograd.tensor import Tensor, wrap
@@ -21,17 +22,32 @@ class FunctionCtx:
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
         self.saved_tensors: tuple[Tensor | None, ...] = ()
+        self._dirty: tuple[Tensor, ...] = ()
+        self._constant: tuple[Tensor, ...] = ()
+        self._materialize = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         if not all(each is None or isinstance(each, Tensor) for each in tensors):
             raise TypeError("save_for_backward takes tensors. Set other values as ctx attributes.")
-        self.saved_tensors = tensors
+        self.saved_tensors = tuple(map(_as_it_is_now, tensors))
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        """Name the inputs that forward changed in place. It must return them."""
+        self._dirty = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._constant = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Whether backward gets zeros, or None, for an output that was not used."""
+        self._materialize = value
 
 
 class Function:
     """Subclass it with static `forward(ctx, *args)` and `backward(ctx, *grads)`; call `apply`.
 
-    A recording holds each of the two as one opaque call.
+    With a static `setup_context(ctx, inputs, output)`, forward takes no `ctx`. A recording holds
+    forward and backward as one opaque call each.
     """
 
     @staticmethod
@@ -44,33 +60,64 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
-        if hasattr(cls, "setup_context"):
-            raise NotImplementedError("setup_context is not supported. Take ctx in forward.")
-        needs = tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        ctx = FunctionCtx(needs)
-        returned: Any = None
+        ctx = FunctionCtx(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
+        returned: list[Any] = []
 
+        @no_grad()
         def forward(*values: Any) -> tuple[Any, ...]:
-            nonlocal returned
-            with no_grad():
-                returned = cls.forward(ctx, *map(_rewrap, args, values))
-            return tuple(map(_unwrap, _as_tuple(returned)))
+            inputs = tuple(map(_rewrap, args, values))
+            if setup_context := getattr(cls, "setup_context", None):
+                returned[:] = [cls.forward(*inputs)]
+                setup_context(ctx, inputs, returned[0])
+            else:
+                returned[:] = [cls.forward(ctx, *inputs)]
+            return tuple(map(_unwrap, _as_tuple(returned[0])))
 
         dispatch(forward, *map(_unwrap, args))
-        outputs = [out.detach() if isinstance(out, Tensor) else out for out in _as_tuple(returned)]
-        if grad_mode.enabled and any(needs):
-            node = _FunctionNode(cls, ctx, args, outputs)
-            for index, out in enumerate(outputs):
-                if isinstance(out, Tensor) and out.dtype.is_floating_point:
-                    out._attach(node, index)
-        return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+        outputs = _as_tuple(returned[0])
+        if grad_mode.enabled and any(ctx.needs_input_grad):
+            outputs = _enter_graph(_FunctionNode(cls, ctx, args, outputs), ctx, args, outputs)
+        else:
+            outputs = tuple(_without_history(each, ctx._dirty) for each in outputs)
+        ctx._dirty = ctx._constant = ()  # or they would hold the node that holds them
+        return outputs if isinstance(returned[0], tuple) else outputs[0]
+
+
+def _enter_graph(
+    node: Node, ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
+) -> tuple[Any, ...]:
+    if not all(_among(each, args) and _among(each, outputs) for each in ctx._dirty):
+        raise RuntimeError(f"{node.name}: a tensor marked dirty must be an input, and be returned")
+    results = []
+    for index, output in enumerate(outputs):
+        result = output.detach() if isinstance(output, Tensor) else output
+        if (
+            result is not output
+            and result.is_floating_point()
+            and not _among(output, ctx._constant)
+        ):
+            result._attach(node, index)
+        if _among(output, ctx._dirty):
+            views.require_rewritable(output)
+            views.rewrite(output, result)
+            result = output
+        elif result is not output:  # it may be an input, or a view of one
+            for arg in args:
+                if isinstance(arg, Tensor) and arg._version is result._version:
+                    result._view = views.View(arg, None, (), result._version.rewrites)
+        results.append(result)
+    return tuple(results)
 
 
 class _FunctionNode(Node):
     steps: list[tuple[Edge, np.dtype[Any]]]
 
     def __init__(
-        self, function: type[Function], ctx: FunctionCtx, args: Sequence[Any], outputs: list[Any]
+        self,
+        function: type[Function],
+        ctx: FunctionCtx,
+        args: Sequence[Any],
+        outputs: Sequence[Any],
     ) -> None:
         inputs = itertools.compress(args, ctx.needs_input_grad)
         saved = [each for each in ctx.saved_tensors if each is not None]
@@ -85,23 +132,18 @@ class _FunctionNode(Node):
             (out.shape, out._array.dtype) if isinstance(out, Tensor) else None for out in outputs
         ]
 
-    def backward(self, grads: Sequence[Array | None]) -> Iterator[Delivery]:
+    def backward(self, grads: Sequence[Array | None], needed: Needed) -> Iterator[Delivery]:
         forms = [(shape, dtype) for (_, _, shape), dtype in self.steps]
         results = dispatch(self._call_backward, forms, *grads)
         for (edge, _), grad in zip(self.steps, results, strict=True):
-            if grad is not None:
+            if grad is not None and (needed is None or edge[0] in needed):
                 yield edge, grad, False
 
     def release(self) -> None:
-        super().release()
-        self._ctx.saved_tensors = ()
+        self.released, self._ctx.saved_tensors = True, ()
 
     def _call_backward(self, forms: list[_Form], *grads: Array | None) -> tuple[Array | None, ...]:
-        # Copies, because other nodes may share these arrays and the user may write to them.
-        given = [
-            form and wrap(np.zeros(*form) if grad is None else grad.copy())
-            for grad, form in zip(grads, self._output_forms, strict=True)
-        ]
+        given = map(self._given, grads, self._output_forms)
         with no_grad():
             returned = _as_tuple(self._function.backward(self._ctx, *given))
         needs = self._ctx.needs_input_grad
@@ -111,6 +153,11 @@ class _FunctionNode(Node):
                 "inputs. Return one per input, None where there is none."
             )
         return tuple(map(self._conform, itertools.compress(returned, needs), forms))
+
+    def _given(self, grad: Array | None, form: _Form | None) -> Tensor | None:
+        if grad is not None:
+            return wrap(grad.copy())  # other nodes may share it, and the user may write to it
+        return wrap(np.zeros(*form)) if form and self._ctx._materialize else None
 
     def _conform(self, grad: Any, form: _Form) -> Array | None:
         shape, dtype = form
@@ -124,6 +171,23 @@ class _FunctionNode(Node):
                 f"for an input of shape {shape}"
             )
         return grad._array.astype(dtype, copy=False)
+
+
+def _as_it_is_now(tensor: Tensor | None) -> Tensor | None:
+    """An alias that keeps the present history. A later one could lead back here, in a cycle."""
+    if tensor is None or (tensor._requires_grad and tensor._grad_fn is None):
+        return tensor
+    alias = tensor.detach()
+    alias._adopt(tensor)
+    return alias
+
+
+def _without_history(output: Any, dirty: Sequence[Tensor]) -> Any:
+    return output.detach() if isinstance(output, Tensor) and not _among(output, dirty) else output
+
+
+def _among(value: Any, others: Sequence[Any]) -> bool:
+    return any(value is other for other in others)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

@@ -7,7 +7,8 @@ last tensor that came from it.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +20,8 @@ from impl.ops.op import Gradient
 Edge: TypeAlias = "tuple[Node | Leaf, int, tuple[int, ...]]"
 # A gradient on its way along an edge, and whether nothing else refers to its memory.
 Delivery: TypeAlias = "tuple[Edge, Array, bool]"
-Callbacks: TypeAlias = tuple[Callable[[], None], ...]
+# The targets that a partial pass needs gradients for. None in a full pass.
+Needed: TypeAlias = "Container[Node | Leaf] | None"
 
 _births = itertools.count()
 
@@ -28,6 +30,7 @@ class Version:
     """Counts the in-place changes to a tensor and its views."""
 
     count = 0
+    rewrites = 0  # those that changed its history too
 
 
 class Slot(NamedTuple):
@@ -37,15 +40,38 @@ class Slot(NamedTuple):
     lend: Callable[[], None]  # says that user code now holds that memory
 
 
-class Leaf:
+class Hooks:
+    """What waits for the whole gradient of one tensor. Each is kept under its handle's key."""
+
+    def __init__(self) -> None:
+        self.filters: dict[int, Callable[[Array], Array]] = {}  # each may replace the gradient
+        self.retained: Leaf | None = None  # keeps a copy, for a tensor that is no leaf
+        self.accumulated: dict[int, Callable[[], None]] = {}  # run once `.grad` holds it
+
+
+class Target:
+    """Where gradients arrive. It is older than every node that sends it one."""
+
+    birth: int
+    outputs = 1
+    hooks: defaultdict[int, Hooks] | None = None  # by output
+    after_backward: tuple[Callable[[], None], ...] = ()  # run once a pass that came here has ended
+
+    def hooks_of(self, output: int) -> Hooks:
+        if self.hooks is None:
+            self.hooks = defaultdict(Hooks)
+        return self.hooks[output]
+
+
+class Leaf(Target):
     """Collects the gradient of a tensor that no op produced."""
 
     def __init__(self) -> None:
+        self.birth = next(_births)
         self.grad: Array | None = None
         self.version = Version()  # of `grad`; each new gradient has a new one
         self.slot: Slot | None = None
         self.frozen = False  # since the graph was built
-        self.after_backward: Callbacks = ()  # run once a pass that came here has ended
 
     def receive(self, grad: Array, owned: bool) -> None:
         """The first gradient overwrites and later ones add. A borrowed array is never kept."""
@@ -64,35 +90,44 @@ class Leaf:
         self.version = Version()
 
 
-class Node:
+class Node(Target):
     """One op or `Function` call, as backward sees it."""
+
+    released = False
 
     def __init__(self, name: str, steps: list[Any], guards: list[tuple[Version, int]]) -> None:
         self.name = name
         self.birth = next(_births)
-        self.outputs = 1
-        self.after_backward: Callbacks = ()  # as for a leaf
-        self.steps = steps  # one for each input that needs a gradient
+        self.steps = steps  # one for each input that needs a gradient, beginning with its edge
         self.guards = guards  # of the saved tensors: each one's version, and its count when saved
 
     def __repr__(self) -> str:
         return f"<{self.name} backward>"
 
-    def backward(self, grads: Sequence[Array | None]) -> Iterator[Delivery]:
+    def backward(self, grads: Sequence[Array | None], needed: Needed) -> Iterator[Delivery]:
         """Yield the inputs' gradients. The engine delivers each before it asks for the next."""
         raise NotImplementedError
 
     def release(self) -> None:
         """Free the saved tensors."""
-        self.steps = []
+        raise NotImplementedError
 
 
 class OpNode(Node):
     steps: list[tuple[Edge, Gradient, list[Any]]]  # with the values that the gradient reads
 
-    def backward(self, grads: Sequence[Array | None]) -> Iterator[Delivery]:
+    def backward(self, grads: Sequence[Array | None], needed: Needed) -> Iterator[Delivery]:
         for edge, gradient, saved in self.steps:
             target, takes_out = edge[0], gradient.takes_out
-            if takes_out and type(target) is Leaf and target.slot and target.grad is None:
-                saved = [*saved, target.slot.claim()]  # write straight into the flat buffer
+            if needed is not None:
+                if target not in needed:
+                    continue
+            elif type(target) is Leaf and target.slot and takes_out:  # noqa: SIM102
+                if target.grad is None and not target.hooks:
+                    saved = [*saved, target.slot.claim()]  # write straight into the flat buffer
             yield edge, dispatch(gradient.kernel, grads[0], *saved), takes_out
+
+    def release(self) -> None:
+        self.released = True
+        for _, _, saved in self.steps:
+            saved.clear()

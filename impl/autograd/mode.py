@@ -24,9 +24,9 @@ def is_grad_enabled() -> bool:
 class _Switch:
     _enabled: bool
 
-    def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
+    def __new__(cls, *args: Any, **options: Any) -> Any:
         """`@no_grad` works without its parentheses too."""
-        return super().__new__(cls) if function is None else cls()(function)
+        return cls()(args[0]) if args and callable(args[0]) else super().__new__(cls)
 
     def __init__(self) -> None:
         self._outer: list[bool] = []
@@ -41,18 +41,22 @@ class _Switch:
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
         def switched(*args: P.args, **kwargs: P.kwargs) -> Any:
-            with type(self)():
+            with self._twin():
                 result = function(*args, **kwargs)
             return self._resuming(result) if inspect.isgenerator(result) else result
 
         return switched
+
+    def _twin(self) -> "_Switch":
+        """For one call of a decorated function, which several threads may be inside."""
+        return enable_grad() if self._enabled else no_grad()
 
     def _resuming(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """Switch whenever the generator runs, and not while its caller does."""
         resume, value = generator.send, None
         while True:
             try:
-                with type(self)():
+                with self._twin():
                     item = resume(value)
             except StopIteration as end:
                 return end.value
@@ -72,3 +76,28 @@ class enable_grad(_Switch):
     """A context manager or decorator that lifts `no_grad`."""
 
     _enabled = True
+
+
+class inference_mode(_Switch):
+    """`no_grad`, under the name that torch's evaluation code uses."""
+
+    def __init__(self, mode: bool = True) -> None:
+        super().__init__()
+        self._enabled = not mode
+
+
+class set_grad_enabled(_Switch):
+    """Sets the mode at once. As a context manager or decorator, it sets it only inside."""
+
+    def __init__(self, mode: bool) -> None:
+        super().__init__()
+        self._enabled = bool(mode)
+        super().__enter__()
+
+    def __enter__(self) -> None:
+        if not self._outer:
+            super().__enter__()
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        self.__exit__()
+        return super().__call__(function)

@@ -1,21 +1,60 @@
-"""Layers and losses, as in `torch.nn`."""
+"""Layers and losses, as in `torch.nn`. A file holds one kind, as functions and classes."""
 
 import importlib
 from typing import Any
 
-from impl.nn import functional
-from impl.nn.layers import CrossEntropyLoss, Flatten, Linear, ReLU, Sequential
+from impl.nn import functional, init, utils
+from impl.nn.activations import GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU, Softmax, Tanh
+from impl.nn.attention import MultiheadAttention, TransformerEncoder, TransformerEncoderLayer
+from impl.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from impl.nn.convolution import Conv2d
+from impl.nn.dense import Embedding, Flatten, Identity, Linear
+from impl.nn.dropout import Dropout, Dropout2d
+from impl.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, NLLLoss
 from impl.nn.module import Module, Parameter
+from impl.nn.normalisation import BatchNorm1d, BatchNorm2d, LayerNorm
+from impl.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 
 __all__ = [
+    "GELU",
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Conv2d",
     "CrossEntropyLoss",
+    "Dropout",
+    "Dropout2d",
+    "Embedding",
     "Flatten",
+    "Identity",
+    "L1Loss",
+    "LayerNorm",
+    "LeakyReLU",
     "Linear",
+    "LogSoftmax",
+    "MSELoss",
+    "MaxPool2d",
     "Module",
+    "ModuleDict",
+    "ModuleList",
+    "MultiheadAttention",
+    "NLLLoss",
     "Parameter",
+    "ParameterList",
     "ReLU",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "functional",
+    "init",
+    "utils",
 ]
 
 

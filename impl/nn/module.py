@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
+from impl import dtypes
+from impl.autograd.hooks import RemovableHandle
 from impl.autograd.mode import no_grad
 from impl.autograd.tensor import Tensor
+from impl.creation import zeros
+from impl.nn.hooks import CallHooks
 
 T = TypeVar("T")
 
@@ -18,6 +22,8 @@ class Parameter(Tensor):
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         if not isinstance(data, Tensor):
             raise TypeError(f"Parameter takes a tensor, not {type(data).__name__}")
+        if not data._array.flags.writeable:  # expanded, so training could not change it
+            data = data.detach().clone()
         self._array, self._version = data._array, data._version
         self.requires_grad_(requires_grad)
 
@@ -34,23 +40,45 @@ class Module:
     """Subclass it, assign layers and parameters in `__init__`, and define `forward`."""
 
     training = True
+    _persistent: Mapping[str, bool] = {}  # for each buffer, whether `state_dict` holds it
+    _hooks: CallHooks | None = None
+    _shown: tuple[str, ...] = ()  # the attributes that the repr lists
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if self._hooks is None:
+            return self.forward(*args, **kwargs)
+        return self._hooks.call(self, args, kwargs)
+
+    # Members
 
     def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
         for kind in (Parameter, Module):  # replacing one by a plain value would drop it unseen
-            if isinstance(vars(self).get(name), kind) and not isinstance(value, kind | None):
+            if isinstance(old, kind) and not isinstance(value, kind | None):
                 raise TypeError(
                     f"{name!r} is a {kind.__name__}, so it cannot become {type(value).__name__}. "
                     f"Assign an nn.{kind.__name__} or None."
                 )
-        if vars(self).get(name) is None:  # a placeholder does not reserve a place in the order
+        if name in self._persistent:
+            if not isinstance(value, Tensor | None):
+                raise TypeError(f"{name!r} is a buffer, so it cannot become {type(value).__name__}")
+        elif old is None:  # a placeholder does not reserve a place in the order
             vars(self).pop(name, None)
         super().__setattr__(name, value)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register(name, module, Module)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        self._register(name, param, Parameter)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Keep a tensor that is not trained, but is saved and converted with the module."""
+        self._register(name, tensor, Tensor)
+        self._persistent = {**self._persistent, name: persistent}
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         return _distinct(self._members(Module))
@@ -58,28 +86,53 @@ class Module:
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
 
-    def named_modules(self) -> Iterator[tuple[str, Module]]:
-        return _distinct((prefix.removesuffix("."), module) for prefix, module in self._walk())
+    def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        return _distinct((path.removesuffix("."), each) for path, each in self._walk(prefix))
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
 
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, a shared one under its first name."""
-        return _distinct(self._all_parameters())
+        return self._gather(lambda module: module._members(Parameter), prefix, recurse)
 
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Every parameter under each of its names. The tensors share the parameters' memory."""
-        return {name: parameter.detach() for name, parameter in self._all_parameters()}
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
+        return self._gather(Module._own_buffers, prefix, recurse)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Module:
+        module = self
+        for name in filter(None, target.split(".")):
+            module = getattr(module, name)
+            if not isinstance(module, Module):
+                raise AttributeError(f"{target!r} is not a module")
+        return module
+
+    # State
+
+    def state_dict(
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """Every parameter and buffer under each of its names, sharing its memory."""
+        state = {} if destination is None else destination
+        for name, tensor in self._own_state():
+            state[prefix + name] = tensor if keep_vars else tensor.detach()
+        for name, child in self._members(Module):
+            child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return state
 
     def load_state_dict(
         self, state_dict: Mapping[str, Tensor], strict: bool = True
     ) -> IncompatibleKeys:
-        """Copy values into the parameters. If anything does not fit, nothing is changed."""
-        own = dict(self._all_parameters())
+        """Copy values into the module. If anything does not fit, nothing is changed."""
+        own = {path + name: x for path, each in self._walk() for name, x in each._own_state()}
         keys = IncompatibleKeys(
             [name for name in own if name not in state_dict],
             [name for name in state_dict if name not in own],
@@ -98,6 +151,15 @@ class Module:
             for name, value in given.items():
                 own[name].copy_(value)
         return keys
+
+    # Changes that reach every layer
+
+    def apply(self, fn: Callable[[Module], Any]) -> Self:
+        """Call `fn` on each module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
@@ -119,27 +181,89 @@ class Module:
         for parameter in self.parameters():
             parameter._zero_grad(set_to_none)
 
+    def to(self, *args: Any, **options: Any) -> Self:
+        """Convert the floating-point members, as by `Tensor.to`. Each keeps its identity."""
+        if not zeros(0).to(*args, **options).is_floating_point():
+            raise TypeError("a module can only be converted to a floating-point type")
+        for tensor in (*self.parameters(), *self.buffers()):
+            if tensor.is_floating_point():
+                grad, tensor.data = tensor.grad, tensor.data.to(*args, **options)
+                if grad is not None:
+                    tensor.grad = grad.to(*args, **options)
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def float(self) -> Self:
+        return self.to(dtypes.float32)
+
+    def double(self) -> Self:
+        return self.to(dtypes.float64)
+
+    def half(self) -> Self:
+        return self.to(dtypes.float16)
+
+    # Hooks
+
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, args)` may return other arguments."""
+        return RemovableHandle(self._own_hooks().before, hook)
+
+    def register_forward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, args, output)` may return another output."""
+        return RemovableHandle(self._own_hooks().after, hook)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """`hook(module, grad_input, grad_output)` may return another `grad_input`."""
+        return RemovableHandle(self._own_hooks().backward, hook)
+
     def extra_repr(self) -> str:
-        return ""
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
 
     def __repr__(self) -> str:
         lines = "".join(f"\n({name}): {child!r}" for name, child in self._members(Module))
         inner = textwrap.indent(f"{lines}\n", "  ") if lines else ""
         return f"{type(self).__name__}({self.extra_repr()}{inner})"
 
+    def _register(self, name: str, value: Any, kind: type) -> None:
+        if not isinstance(name, str) or not name or "." in name:
+            raise KeyError(f"a member's name is a text with no dot, not {name!r}")
+        if not isinstance(value, kind | None):
+            raise TypeError(f"{name!r} must be a {kind.__name__}, not {type(value).__name__}")
+        if not isinstance(getattr(self, name, None), kind | None):
+            raise KeyError(f"{type(self).__name__} already has an attribute {name!r}")
+        setattr(self, name, value)
+
+    def _own_hooks(self) -> CallHooks:
+        if self._hooks is None:
+            self._hooks = CallHooks()
+        return self._hooks
+
     def _members(self, kind: type[T]) -> list[tuple[str, T]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
 
+    def _own_buffers(self) -> list[tuple[str, Tensor]]:
+        named = ((name, vars(self).get(name)) for name in self._persistent)
+        return [(name, x) for name, x in named if x is not None and not isinstance(x, Parameter)]
+
+    def _own_state(self) -> list[tuple[str, Tensor]]:
+        saved = (each for each in self._own_buffers() if self._persistent[each[0]])
+        return [*self._members(Parameter), *saved]
+
     def _walk(self, prefix: str = "", *ancestors: Module) -> Iterator[tuple[str, Module]]:
-        yield prefix, self
+        """Each module under each of its paths. A path that is not empty ends in a dot."""
+        path = f"{prefix}." if prefix else ""
+        yield path, self
         for name, child in self._members(Module):
             if not any(child is each for each in (self, *ancestors)):
-                yield from child._walk(f"{prefix}{name}.", self, *ancestors)
+                yield from child._walk(path + name, self, *ancestors)
 
-    def _all_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        for prefix, module in self._walk():
-            for name, parameter in module._members(Parameter):
-                yield prefix + name, parameter
+    def _gather(
+        self, members: Callable[[Module], list[tuple[str, T]]], prefix: str, recurse: bool
+    ) -> Iterator[tuple[str, T]]:
+        modules = self._walk(prefix) if recurse else [next(self._walk(prefix))]
+        return _distinct((path + name, x) for path, each in modules for name, x in members(each))
 
 
 def _distinct(named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:

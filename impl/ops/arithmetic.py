@@ -1,11 +1,9 @@
-"""Element-wise ops. Both operands have the result's type, or are Python numbers."""
-
-from typing import Any
+"""Element-wise ops of several operands. These have the result's type, or are Python numbers."""
 
 import numpy as np
 
 from impl.backend import Array
-from impl.ops.op import op
+from impl.ops.op import op, without_gradient
 
 
 @op()
@@ -65,40 +63,138 @@ def _(grad: Array, a: Array, b: Array) -> Array:
 
 
 @op()
-def neg(a: Array) -> Array:
-    return -a
-
-
-@neg.gradient("a")
-def _(grad: Array) -> Array:
-    return -grad
-
-
-@op()
-def power(a: Array, exponent: float) -> Array:
-    return a**exponent
+def power(a: Array, b: Array) -> Array:
+    return _power(a, b)
 
 
 @power.gradient("a")
-def _(grad: Array, a: Array, exponent: float) -> Array:
-    return grad * (exponent * a ** (exponent - 1)) if exponent else np.zeros_like(grad)
+def _(grad: Array, a: Array, b: Array) -> Array:
+    if isinstance(b, int | float):
+        return grad * (b * _power(a, b - 1)) if b else np.zeros_like(grad)
+    return np.where(b == 0, 0, grad * (b * a ** (b - 1)))
+
+
+@power.gradient("b")
+def _(grad: Array, a: Array, b: Array, result: Array) -> Array:
+    return grad * np.where((a == 0) & (b >= 0), 0, result * np.log(a))
+
+
+def _power(a: Array, b: Array | float) -> Array:
+    if isinstance(b, int | float):
+        return a * a * a if b == 3 else a**b  # pow() is far slower
+    if a.dtype.kind == "i":  # NumPy refuses the negative powers that torch truncates
+        return np.where(b < 0, (abs(a) == 1) * a ** (b & 1), a ** np.maximum(b, 0))
+    return a**b
 
 
 @op()
-def equal(a: Array, b: Array) -> Array:
-    return a == b
+def floor_divide(a: Array, b: Array) -> Array:
+    _refuse_integer_zero(a, b)
+    return a // b
 
 
 @op()
-def not_equal(a: Array, b: Array) -> Array:
-    return a != b
+def trunc_divide(a: Array, b: Array) -> Array:
+    _refuse_integer_zero(a, b)
+    return np.trunc(a / b) if np.result_type(a, b).kind == "f" else (a - np.fmod(a, b)) // b
+
+
+@floor_divide.gradient("a")
+@floor_divide.gradient("b")
+@trunc_divide.gradient("a")
+@trunc_divide.gradient("b")
+def _(grad: Array) -> Array:
+    return np.zeros_like(grad)
 
 
 @op()
-def cast(a: Array, source: np.dtype[Any], target: np.dtype[Any]) -> Array:
-    return a.astype(target)
+def remainder(a: Array, b: Array) -> Array:
+    _refuse_integer_zero(a, b)
+    return a % b
 
 
-@cast.gradient("a")
-def _(grad: Array, source: np.dtype[Any]) -> Array:
-    return grad.astype(source, copy=False)
+@remainder.gradient("a")
+def _(grad: Array) -> Array:
+    return grad
+
+
+@remainder.gradient("b")
+def _(grad: Array, a: Array, b: Array) -> Array:
+    return -grad * (a // b)
+
+
+def _refuse_integer_zero(a: Array, b: Array) -> None:
+    """NumPy would answer 0."""
+    if np.result_type(a, b).kind != "f" and np.any(b == 0):
+        raise ZeroDivisionError("integer division by zero")
+
+
+@op()
+def maximum(a: Array, b: Array) -> Array:
+    return np.maximum(a, b)
+
+
+@op()
+def minimum(a: Array, b: Array) -> Array:
+    return np.minimum(a, b)
+
+
+@maximum.gradient("a")
+@minimum.gradient("b")
+def _to_the_larger(grad: Array, a: Array, b: Array) -> Array:
+    return np.where(a < b, 0, np.where(a == b, grad / 2, grad))
+
+
+@maximum.gradient("b")
+@minimum.gradient("a")
+def _(grad: Array, a: Array, b: Array) -> Array:
+    return _to_the_larger(grad, b, a)
+
+
+@op()
+def clamp(a: Array, low: Array | None, high: Array | None) -> Array:
+    a = a if low is None else np.maximum(a, low)
+    return a if high is None else np.minimum(a, high)
+
+
+@clamp.gradient("a")
+def _(grad: Array, a: Array, low: Array | None, high: Array | None) -> Array:
+    grad = grad if low is None else np.where(a >= low, grad, 0)
+    return grad if high is None else np.where(a <= high, grad, 0)
+
+
+@clamp.gradient("low")
+def _(grad: Array, a: Array, low: Array, high: Array | None) -> Array:
+    return np.where(a < low if high is None else (a < low) & (low < high), grad, 0)
+
+
+@clamp.gradient("high")
+def _(grad: Array, a: Array, low: Array | None, high: Array) -> Array:
+    return np.where(a > high if low is None else (a > high) | (high < low), grad, 0)
+
+
+@op()
+def where(a: Array, b: Array, condition: Array) -> Array:
+    return np.where(condition, a, b)
+
+
+@where.gradient("a")
+def _(grad: Array, condition: Array) -> Array:
+    return np.where(condition, grad, 0)
+
+
+@where.gradient("b")
+def _(grad: Array, condition: Array) -> Array:
+    return np.where(condition, 0, grad)
+
+
+eq = without_gradient("eq", np.equal)
+ne = without_gradient("ne", np.not_equal)
+lt = without_gradient("lt", np.less)
+le = without_gradient("le", np.less_equal)
+gt = without_gradient("gt", np.greater)
+ge = without_gradient("ge", np.greater_equal)
+isclose = without_gradient("isclose", np.isclose)
+bitwise_and = without_gradient("bitwise_and", np.bitwise_and)
+bitwise_or = without_gradient("bitwise_or", np.bitwise_or)
+bitwise_xor = without_gradient("bitwise_xor", np.bitwise_xor)

@@ -1,11 +1,11 @@
-"""Ops that rearrange or select elements."""
+"""Ops that rearrange elements."""
 
 from typing import Any
 
 import numpy as np
 
 from impl.backend import Array
-from impl.ops.op import Shape, op
+from impl.ops.op import Op, Shape, op
 
 
 @op()
@@ -13,7 +13,13 @@ def clone(a: Array) -> Array:
     return a.copy()
 
 
+@op(may_be_view=True)
+def expand(a: Array, shape: Shape) -> Array:
+    return np.broadcast_to(a, shape)
+
+
 @clone.gradient("a")
+@expand.gradient("a")
 def _(grad: Array) -> Array:
     return grad
 
@@ -29,13 +35,13 @@ def _(grad: Array, a_shape: Shape) -> Array:
 
 
 @op(may_be_view=True)
-def transpose(a: Array, dim0: int, dim1: int) -> Array:
-    return a.swapaxes(dim0, dim1)
+def permute(a: Array, dims: Shape) -> Array:
+    return a.transpose(dims)
 
 
-@transpose.gradient("a")
-def _(grad: Array, dim0: int, dim1: int) -> Array:
-    return grad.swapaxes(dim0, dim1)
+@permute.gradient("a")
+def _(grad: Array, dims: Shape) -> Array:
+    return grad.transpose([dims.index(dim) for dim in range(len(dims))])
 
 
 @op(may_be_view=True)
@@ -46,18 +52,84 @@ def select(a: Array, key: tuple[Any, ...]) -> Array:
 
 @select.gradient("a")
 def _(grad: Array, a_shape: Shape, key: tuple[Any, ...]) -> Array:
-    whole = np.zeros_like(grad, shape=a_shape)
+    whole = np.zeros_like(grad, shape=a_shape, order="C")
     whole[key] = grad
     return whole
 
 
 @op()
-def take(a: Array, rows: Array, out: Array | None = None) -> Array:
-    return a.take(rows, 0, out)
+def flip(a: Array, dims: Shape) -> Array:
+    return np.flip(a, dims).copy()
 
 
-@take.gradient("a")
-def _(grad: Array, a_shape: Shape, rows: Array) -> Array:
-    whole = np.zeros_like(grad, shape=a_shape)
-    np.add.at(whole, rows, grad)
+@flip.gradient("a")
+def _(grad: Array, dims: Shape) -> Array:
+    return np.flip(grad, dims)
+
+
+@op()
+def triangle(a: Array, half: Any, diagonal: int) -> Array:
+    """`half` is `np.tril` or `np.triu`."""
+    return np.ascontiguousarray(half(a, diagonal))
+
+
+@triangle.gradient("a")
+def _(grad: Array, half: Any, diagonal: int) -> Array:
+    return half(grad, diagonal)
+
+
+@op()
+def cat(dim: int, starts: Shape, *parts: Array) -> Array:
+    """Part i lies from `starts[i]` to `starts[i + 1]` along `dim`."""
+    return np.ascontiguousarray(np.concatenate(parts, dim))
+
+
+@cat.gradient("parts")
+def _(grad: Array, dim: int, starts: Shape, *, nth: int) -> Array:
+    return grad[(*[slice(None)] * dim, slice(starts[nth], starts[nth + 1]))]
+
+
+@op()
+def pad(a: Array, shape: Shape, inside: tuple[slice, ...], value: float) -> Array:
+    padded = np.full_like(a, value, shape=shape, order="C")
+    padded[inside] = a
+    return padded
+
+
+@pad.gradient("a")
+def _(grad: Array, inside: tuple[slice, ...]) -> Array:
+    return grad[inside]
+
+
+@op()
+def assign(a: Array, values: Array) -> Array:
+    """What `a` is after `a[...] = values`."""
+    return np.broadcast_to(values, a.shape)
+
+
+@assign.gradient("a")
+def _(grad: Array) -> Array:
+    return np.zeros_like(grad)
+
+
+@assign.gradient("values")
+def _(grad: Array) -> Array:
+    return grad
+
+
+@op()
+def write_through(whole: Array, part: Array, view: Op, args: tuple[Any, ...]) -> Array:
+    """The history of `whole` once `part` has been written to its `view`, which is already done."""
     return whole
+
+
+@write_through.gradient("whole")
+def _(grad: Array, view: Op, args: tuple[Any, ...]) -> Array:
+    rest = grad.copy()  # contiguous, so a reshape of it is a view
+    view.forward(rest, *args)[...] = 0
+    return rest
+
+
+@write_through.gradient("part")
+def _(grad: Array, view: Op, args: tuple[Any, ...]) -> Array:
+    return view.forward(np.asanyarray(grad, order="C"), *args)

@@ -12,11 +12,15 @@ A gradient's parameter names say what the engine must keep for it: any argument 
 `result`, one of the op's `extras`, or `a_shape` for the shape of `a` without its values. The engine
 sums a gradient over broadcast dimensions. A gradient that takes `out` returns exactly its input's
 shape, in `out` if given and otherwise in a new array.
+
+An op whose last parameter is `*parts` is run as `op.spread(len(parts))`. The gradient of "parts" is
+called for each of them, with its number as the keyword `nth`.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from impl.backend.dispatch import Kernel
 
@@ -31,29 +35,45 @@ class Gradient:
     takes_out: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Op:
     name: str
     forward: Kernel
     names: tuple[str, ...]  # the arguments, "result", then the extras
     extras: int
-    may_be_view: bool
+    may_be_view: bool  # of its first argument
     gradients: list[Gradient] = field(default_factory=list)
 
     def gradient(self, argument: str) -> Callable[[Kernel], Kernel]:
         """Declare the gradient of one argument."""
 
         def declare(kernel: Kernel) -> Kernel:
-            kernel.__name__ = f"{self.name}.gradient({argument})"
             reads = tuple(
-                (self.names.index(name.removesuffix("_shape")), name.endswith("_shape"))
+                (position, name.endswith("_shape"))
                 for name in _inputs(kernel)[1:]
+                for position in self._positions(name.removesuffix("_shape"))
             )
-            takes_out = "out" in inspect.signature(kernel).parameters
-            self.gradients.append(Gradient(self.names.index(argument), kernel, reads, takes_out))
+            parameters = inspect.signature(kernel).parameters
+            for nth, position in enumerate(self._positions(argument)):
+                bound = functools.partial(kernel, nth=nth) if "nth" in parameters else kernel
+                self.gradients.append(Gradient(position, bound, reads, "out" in parameters))
             return kernel
 
         return declare
+
+    @functools.lru_cache(256)  # noqa: B019  (ops live as long as the program)
+    def spread(self, count: int) -> "Op":
+        """This op with its last parameter repeated."""
+        last = self.names.index("result") - 1
+        names = (*self.names[:last], *[self.names[last]] * count, *self.names[last + 1 :])
+        wide = replace(self, names=names, gradients=[])
+        for each in self.gradients:
+            wide.gradient(self.names[each.argument])(getattr(each.kernel, "func", each.kernel))
+        return wide
+
+    def _positions(self, name: str) -> list[int]:
+        first = self.names.index(name)
+        return list(range(first, first + self.names.count(name)))
 
 
 def op(*, extras: tuple[str, ...] = (), may_be_view: bool = False) -> Callable[[Kernel], Op]:
@@ -63,5 +83,10 @@ def op(*, extras: tuple[str, ...] = (), may_be_view: bool = False) -> Callable[[
     )
 
 
+def without_gradient(name: str, forward: Kernel) -> Op:
+    """An op whose result is no function to differentiate, such as a comparison."""
+    return Op(name, forward, (), 0, False)
+
+
 def _inputs(kernel: Kernel) -> list[str]:
-    return [name for name in inspect.signature(kernel).parameters if name != "out"]
+    return [name for name in inspect.signature(kernel).parameters if name not in ("out", "nth")]

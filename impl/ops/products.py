@@ -12,7 +12,7 @@ from impl.ops.op import op
 @op()
 def matmul(a: Array, b: Array, out: Array | None = None) -> Array:
     """Both operands have two dimensions or more."""
-    return np.matmul(a, b, out)
+    return np.matmul(a, b, out, order="C")
 
 
 @matmul.gradient("a")
@@ -30,7 +30,7 @@ def linear(x: Array, weight: Array, bias: Array | None, out: Array | None = None
     """x (..., in), weight (out, in), bias (out,)."""
     out = _times(x, weight.T, out)
     if bias is not None:
-        backend.of(out).add_to_rows(out, bias)
+        backend.of(out).add_to_rows(_rows(out), bias)
     return out
 
 
@@ -50,8 +50,14 @@ def _(grad: Array, out: Array | None = None) -> Array:
 
 
 def _times(a: Array, matrix: Array, out: Array | None) -> Array:
-    """`dot` starts faster than `matmul`, but reaches BLAS only for two dimensions."""
-    return a.dot(matrix, out) if a.ndim == 2 else np.matmul(a, matrix, out)
+    """One product for all the rows, by `dot`, which starts faster than `matmul`."""
+    if a.ndim == 2:
+        return a.dot(matrix, out)
+    out = (
+        np.empty_like(a, shape=(*a.shape[:-1], matrix.shape[1]), order="C") if out is None else out
+    )
+    _rows(a).dot(matrix, _rows(out))
+    return out
 
 
 def _rows(a: Array) -> Array:

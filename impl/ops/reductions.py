@@ -1,47 +1,134 @@
-"""Ops that reduce dimensions. `dims` holds distinct, non-negative dimensions."""
+"""Ops along dimensions. `dims` holds distinct, non-negative dimensions."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from impl.backend import Array
-from impl.ops.op import Shape, op
+from impl.backend.dispatch import Kernel
+from impl.ops.op import Shape, op, without_gradient
 
 
 @op()
 def total(a: Array, dims: Shape, keepdim: bool) -> Array:
-    return _sum(a, dims, keepdim)
+    return sum_over(a, dims, keepdim)
 
 
 @total.gradient("a")
 def _spread(grad: Array, a_shape: Shape, dims: Shape) -> Array:
-    kept = [1 if dim in dims else size for dim, size in enumerate(a_shape)]
-    return np.broadcast_to(grad.reshape(kept), a_shape)
+    return np.broadcast_to(_with_dims(grad, a_shape, dims), a_shape)
 
 
 @op()
 def mean(a: Array, dims: Shape, keepdim: bool) -> Array:
-    return _sum(a, dims, keepdim) / math.prod(a.shape[dim] for dim in dims)
+    return mean_over(a, dims, keepdim)
 
 
 @mean.gradient("a")
 def _(grad: Array, a_shape: Shape, dims: Shape) -> Array:
-    return _spread(grad / math.prod(a_shape[dim] for dim in dims), a_shape, dims)
+    return _spread(grad / count(a_shape, dims), a_shape, dims)
 
 
 @op()
-def argmax(a: Array, dim: int | None, keepdim: bool) -> Array:
-    return np.argmax(a, dim, keepdims=keepdim)
+def variance(a: Array, dims: Shape, keepdim: bool, correction: float) -> Array:
+    centred = a - mean_over(a, dims, True)
+    return sum_over(centred * centred, dims, keepdim) / max(0, count(a.shape, dims) - correction)
+
+
+@variance.gradient("a")
+def _(grad: Array, a: Array, dims: Shape, correction: float) -> Array:
+    scaled = _with_dims(grad, a.shape, dims) * (a - mean_over(a, dims, True))
+    return 2 * scaled / max(0, count(a.shape, dims) - correction)
+
+
+@op()
+def amax(a: Array, dims: Shape, keepdim: bool) -> Array:
+    return _reduced(np.max, a, dims, keepdim)
+
+
+@op()
+def amin(a: Array, dims: Shape, keepdim: bool) -> Array:
+    return _reduced(np.min, a, dims, keepdim)
+
+
+@amax.gradient("a")
+@amin.gradient("a")
+def _(grad: Array, a: Array, result: Array, dims: Shape) -> Array:
+    """Ties share it equally."""
+    ties = ((a == _with_dims(result, a.shape, dims)) | np.isnan(a)).astype(grad.dtype)
+    return _with_dims(grad, a.shape, dims) / sum_over(ties, dims, True) * ties
+
+
+@op()
+def logsumexp(a: Array, dims: Shape, keepdim: bool) -> Array:
+    peak = a.max(dims, keepdims=True) if a.size else sum_over(a, dims, True)
+    peak = np.where(np.isinf(peak), 0, peak)
+    result = np.add(np.log(sum_over(np.exp(a - peak), dims, True)), peak, order="C")
+    return result if keepdim else result.squeeze(dims)
+
+
+@logsumexp.gradient("a")
+def _(grad: Array, a: Array, result: Array, dims: Shape) -> Array:
+    return _with_dims(grad, a.shape, dims) * np.exp(a - _with_dims(result, a.shape, dims))
+
+
+@op()
+def cumsum(a: Array, dim: int) -> Array:
+    return np.cumsum(a, dim, _accumulator(a)).astype(a.dtype, "C", copy=False)
+
+
+@cumsum.gradient("a")
+def _(grad: Array, dim: int) -> Array:
+    return np.flip(cumsum.forward(np.flip(grad, dim), dim), dim)
+
+
+def _argsort(a: Array, dim: int, descending: bool) -> Array:
+    """Stable in both directions. NaN counts as the largest value."""
+    if not descending:
+        return np.argsort(a, dim, stable=True)
+    return a.shape[dim] - 1 - np.flip(np.argsort(np.flip(a, dim), dim, stable=True), dim)
+
+
+def _reduced(how: Kernel, a: Array, dims: Shape | int | None, keepdim: bool) -> Array:
+    """Contiguous, as in torch, whatever the order of `a`'s memory."""
+    return np.asanyarray(how(a, dims, keepdims=keepdim), order="C")
+
+
+argsort = without_gradient("argsort", _argsort)
+argmax = without_gradient("argmax", partial(_reduced, np.argmax))
+argmin = without_gradient("argmin", partial(_reduced, np.argmin))
+any_true = without_gradient("any", partial(_reduced, np.any))
+all_true = without_gradient("all", partial(_reduced, np.all))
+
+
+def sum_over(a: Array, dims: Shape, keepdim: bool) -> Array:
+    """NumPy adds pairwise only along contiguous memory. Elsewhere float32 would not survive."""
+    pairwise = a.flags.c_contiguous and min(dims, default=0) + len(dims) == a.ndim
+    wide = a.dtype if pairwise and a.dtype != np.float16 else _accumulator(a)
+    sums = np.add.reduce(a, dims, wide, out=..., keepdims=keepdim)
+    return sums.astype(a.dtype, "C", copy=False)
+
+
+def mean_over(a: Array, dims: Shape, keepdim: bool) -> Array:
+    return sum_over(a, dims, keepdim) / count(a.shape, dims)
 
 
 def sum_to_shape(a: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape`."""
     added = a.ndim - len(shape)
     stretched = [added + dim for dim, size in enumerate(shape) if size == 1]
-    return _sum(a, (*range(added), *stretched), True).reshape(shape)
+    return sum_over(a, (*range(added), *stretched), True).reshape(shape)
 
 
-def _sum(a: Array, dims: Shape, keepdim: bool) -> Array:
-    """NumPy adds along a leading dimension one by one, which float32 does not survive."""
-    wide = np.float64 if a.dtype.kind == "f" else a.dtype
-    return np.add.reduce(a, dims, wide, out=..., keepdims=keepdim).astype(a.dtype, copy=False)
+def count(shape: Shape, dims: Shape) -> int:
+    return math.prod(shape[dim] for dim in dims)
+
+
+def _with_dims(reduced: Array, shape: Shape, dims: Shape) -> Array:
+    """As if `keepdim` had been given."""
+    return reduced.reshape([1 if dim in dims else size for dim, size in enumerate(shape)])
+
+
+def _accumulator(a: Array) -> np.dtype:
+    return np.dtype(np.float64) if a.dtype.kind == "f" else a.dtype

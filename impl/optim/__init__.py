@@ -1,7 +1,8 @@
 """Optimisers, as in `torch.optim`."""
 
-from impl.optim.adam import Adam
+from impl.optim import lr_scheduler
+from impl.optim.adam import Adam, AdamW
 from impl.optim.optimizer import Optimizer
 from impl.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "Optimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "lr_scheduler"]

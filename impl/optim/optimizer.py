@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from impl import dtypes
 from impl.autograd.mode import enable_grad
 from impl.autograd.tensor import Tensor
 from impl.backend import Array, dispatch
@@ -32,6 +33,8 @@ class Optimizer:
         params = [params] if isinstance(params, Tensor) else _in_order(params)
         if not all(isinstance(each, Tensor) and each.is_leaf for each in params):
             raise TypeError("an optimiser updates leaf tensors, such as model.parameters()")
+        if any(each.dtype is dtypes.float16 for each in params):
+            raise TypeError("float16 is for storage. Convert the model with float() to train it.")
         everything = [*self._parameters(), *params]
         if len(set(everything)) < len(everything):
             raise ValueError("a parameter was given to the optimiser twice")
@@ -84,6 +87,10 @@ class Optimizer:
                     state[name] = value.to(parameter.dtype) if is_buffer else value
             group.update(saved_group)
 
+    def __repr__(self) -> str:
+        groups = [{k: v for k, v in group.items() if k != "params"} for group in self.param_groups]
+        return f"{type(self).__name__}({', '.join(map(repr, groups))})"
+
     def _validate(self, group: Group) -> None:
         """Refuse settings that make no sense."""
 
@@ -101,11 +108,10 @@ def _in_order(params: Iterable[Any]) -> list[Any]:
     return list(params)
 
 
-def check_options(group: Group, *, non_negative: Iterable[str], unsupported: Iterable[str]) -> None:
-    """`unsupported` names torch's options that a group could carry and that we would ignore."""
+def check_options(group: Group, *, non_negative: Iterable[str]) -> None:
     for name in non_negative:
         if not group[name] >= 0:
             raise ValueError(f"{name} must be 0 or more, got {group[name]}")
-    for name in unsupported:
+    for name in ("capturable", "differentiable"):  # torch's, which a group could carry
         if group.get(name):
             raise NotImplementedError(f"the optimiser option {name} is not supported")

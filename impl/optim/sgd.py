@@ -17,20 +17,24 @@ class SGD(Optimizer):
         dampening: float = 0,
         weight_decay: float = 0,
         nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
+        """`foreach` and `fused` choose among torch's loops. Ours is always one fused pass."""
         defaults = {
             "lr": lr,
             "momentum": momentum,
             "dampening": dampening,
             "weight_decay": weight_decay,
             "nesterov": nesterov,
+            "maximize": maximize,
         }
         super().__init__(params, defaults)
 
     def _validate(self, group: Group) -> None:
-        check_options(
-            group, non_negative=("lr", "momentum", "weight_decay"), unsupported=("maximize",)
-        )
+        check_options(group, non_negative=("lr", "momentum", "weight_decay"))
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError("nesterov needs a momentum and no dampening")
 
@@ -50,4 +54,5 @@ class SGD(Optimizer):
             float(dampening),
             float(group["weight_decay"]),
             bool(group["nesterov"]),
+            bool(group["maximize"]),
         )

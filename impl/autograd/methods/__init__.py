@@ -1,4 +1,5 @@
-"""Tensor's methods: torch's arguments, checks and type rules, in front of the ops on raw arrays.
+"""Tensor's functions: torch's arguments, checks and type rules, in front of the ops on raw arrays.
 
-`Tensor` is built from these functions, so they reach its module, as `core`, only when called.
+`table.py` makes them the methods of `Tensor`, so they reach its module, as `core`, only when
+called. They have torch's names, some of which hide Python's own within their module.
 """

@@ -1,130 +1,120 @@
-"""Arithmetic with broadcasting and torch's type promotion."""
+"""Element-wise functions of several operands, with broadcasting and torch's type promotion."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from impl import dtypes
 from impl.autograd import tensor as core
-from impl.ops import arithmetic, products
-from impl.ops.op import Op
+from impl.autograd.methods.operands import (
+    Operand,
+    array_of,
+    as_operand,
+    as_type,
+    elementwise,
+    result_type,
+)
+from impl.ops import arithmetic
 
 if TYPE_CHECKING:
     from impl.autograd.tensor import Tensor
 
-Operand: TypeAlias = "Tensor | float"
+_ROUNDING = {"floor": arithmetic.floor_divide, "trunc": arithmetic.trunc_divide}
 
 
-def add(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
-    return _binary(arithmetic.add, input, scaled(input, other, alpha))
+def add(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
+    return elementwise(arithmetic.add, input, _scaled(input, other, alpha))
 
 
-def sub(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
-    return _binary(arithmetic.sub, input, scaled(input, other, alpha))
+def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
+    input, other = as_operand(input), as_operand(other)
+    if dtypes.bool_ in (result_type(input), result_type(other)):
+        raise RuntimeError("sub does not take bools. Use ~mask to invert one, or convert it.")
+    return elementwise(arithmetic.sub, input, _scaled(input, other, alpha))
 
 
-def rsub(input: Tensor, other: Operand) -> Tensor:
-    return _binary(arithmetic.sub, other, input)
+def mul(input: Operand, other: Operand) -> Tensor:
+    return elementwise(arithmetic.mul, input, other)
 
 
-def mul(input: Tensor, other: Operand) -> Tensor:
-    return _binary(arithmetic.mul, input, other)
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return elementwise(arithmetic.div, input, other, floating=True)
+    if rounding_mode not in _ROUNDING:
+        raise RuntimeError(f"rounding_mode is None, 'floor' or 'trunc', not {rounding_mode!r}")
+    return elementwise(_ROUNDING[rounding_mode], input, other)
 
 
-def div(input: Tensor, other: Operand) -> Tensor:
-    return _binary(arithmetic.div, input, other, floating=True)
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    return div(input, other, rounding_mode="floor")
 
 
-def rdiv(input: Tensor, other: Operand) -> Tensor:
-    return _binary(arithmetic.div, other, input, floating=True)
+def remainder(input: Operand, other: Operand) -> Tensor:
+    return elementwise(arithmetic.remainder, input, other)
 
 
-def neg(input: Tensor) -> Tensor:
-    return core.apply(arithmetic.neg, input)
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    input, exponent = as_operand(input), as_operand(exponent)
+    dtype = result_type(input, exponent)
+    if dtype is dtypes.bool_:
+        raise RuntimeError("pow does not take two bools. Convert one of them.")
+    if not dtype.is_floating_point and isinstance(exponent, int) and exponent < 0:
+        raise RuntimeError("pow: an integer has no negative power. Use float().")
+    base = input if isinstance(input, core.Tensor) else as_type(input, dtype)
+    return elementwise(arithmetic.power, base, exponent)
 
 
-def power(input: Tensor, exponent: float) -> Tensor:
-    if type(as_operand(exponent)) not in (int, float):
-        raise NotImplementedError("pow supports only an int or a float as its exponent")
-    return _binary(arithmetic.power, input, exponent)
+def maximum(input: Tensor, other: Tensor) -> Tensor:
+    return elementwise(arithmetic.maximum, input, other)
 
 
-def equal(input: Tensor, other: Operand) -> Tensor:
-    return _binary(arithmetic.equal, input, other)
+def minimum(input: Tensor, other: Tensor) -> Tensor:
+    return elementwise(arithmetic.minimum, input, other)
 
 
-def not_equal(input: Tensor, other: Operand) -> Tensor:
-    return _binary(arithmetic.not_equal, input, other)
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if min is None and max is None:
+        raise RuntimeError("clamp needs min, max or both")
+    return elementwise(arithmetic.clamp, input, min, max, optional=True)
 
 
-def matmul(input: Tensor, other: Tensor) -> Tensor:
-    if not isinstance(other, core.Tensor):
-        raise TypeError(f"matmul takes two tensors, not {type(other).__name__}")
-    if input.dtype is not other.dtype:
-        raise RuntimeError(f"matmul needs one dtype, got {input.dtype} and {other.dtype}")
-    inner = other.shape[-2:][:1]
-    if not inner or input.shape[-1:] != inner:
-        raise RuntimeError(f"shapes {input.shape} and {other.shape} cannot be multiplied")
-    if other.ndim == 1:
-        return matmul(input, other[:, None])[..., 0]
-    if input.ndim == 1:
-        return matmul(input[None], other)[..., 0, :]
-    return core.apply(products.matmul, input, other)
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    return input + (end - input) * weight
 
 
-def to(input: Tensor, dtype: dtypes.dtype) -> Tensor:
-    if input._array.dtype == dtypes.to_numpy(dtype):
-        return input
-    source = input if dtype.is_floating_point else input.detach()
-    return core.apply(arithmetic.cast, source, input._array.dtype, dtype._numpy)
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    return input + tensor1 * value * tensor2
 
 
-def is_operand(value: object) -> TypeGuard[Operand]:
-    return isinstance(value, core.Tensor | int | float | np.ndarray | np.number | np.bool_)
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    return input + tensor1 * value / tensor2
 
 
-def as_operand(value: Any) -> Any:
-    """A tensor or a Python number. NumPy's own would bring NumPy's promotion with them."""
-    if not is_operand(value):
-        raise TypeError(f"expected a tensor or a number, got {type(value).__name__}")
-    if isinstance(value, np.ndarray):
-        dtypes.of(value.dtype)
-        return core.wrap(value)
-    return value.item() if isinstance(value, np.generic) else value
+def choose(input: Operand, condition: Tensor, other: Operand) -> Tensor:
+    """`where`, in the order of the method."""
+    _require_mask(condition, "where")
+    return elementwise(arithmetic.where, input, other, args=(condition,))
 
 
-def promoted(a: Operand, b: Operand, floating: bool = False) -> tuple[Any, Any]:
-    """Both operands, with tensors cast to the result's type."""
-    a, b = as_operand(a), as_operand(b)
-    dtype = dtypes.promote(*_weighed(a), *_weighed(b))
-    if floating and not dtype.is_floating_point:
-        dtype = dtypes.float32
-    a, b = (to(each, dtype) if isinstance(each, core.Tensor) else each for each in (a, b))
-    return a, b
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    _require_mask(mask, "masked_fill")
+    filling = as_type(value, input.dtype)
+    if filling.ndim:
+        raise RuntimeError(f"masked_fill takes one value, not shape {filling.shape}. See where.")
+    return elementwise(arithmetic.where, filling, input, args=(mask,)).contiguous()
 
 
-def scaled(input: Tensor, other: Operand, alpha: float) -> Operand:
+def _require_mask(mask: Tensor, function: str) -> None:
+    if array_of(mask, function).dtype != bool:
+        raise RuntimeError(f"{function} takes a bool mask, not {mask.dtype}. Use bool().")
+
+
+def _scaled(input: Operand, other: Operand, alpha: float) -> Operand:
     """`other * alpha`, in the type of its sum with `input`."""
+    other = as_operand(other)
     if alpha == 1:
         return other
-    input, other = promoted(input, other)
-    if isinstance(as_operand(alpha), float) and not input.dtype.is_floating_point:
-        raise RuntimeError(f"alpha must be an integer for {input.dtype}, got {alpha}")
-    return other * alpha
-
-
-def _weighed(operand: Operand) -> tuple[dtypes.dtype, int]:
-    if isinstance(operand, core.Tensor):
-        return operand.dtype, 2 if operand.ndim else 1
-    return dtypes.of_number(operand), 0
-
-
-def _binary(op: Op, a: Operand, b: Operand, floating: bool = False) -> Tensor:
-    a, b = promoted(a, b, floating)
-    if isinstance(a, core.Tensor) and isinstance(b, core.Tensor):
-        sizes = zip(reversed(a.shape), reversed(b.shape), strict=False)
-        if any(m != n and 1 not in (m, n) for m, n in sizes):
-            raise RuntimeError(f"{op.name}: shapes {a.shape} and {b.shape} do not broadcast")
-    return core.apply(op, a, b)
+    dtype = result_type(as_operand(input), other)
+    if isinstance(as_operand(alpha), float) and not dtype.is_floating_point:
+        raise RuntimeError(f"alpha must be an integer for {dtype}, got {alpha}")
+    return as_type(other, dtype) * alpha

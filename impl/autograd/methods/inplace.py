@@ -1,44 +1,55 @@
-"""In-place changes. They stay outside the graph, and count against tensors saved for backward."""
+"""In-place changes.
+
+Each counts against the tensors saved for backward. One that involves a gradient also becomes part
+of the history of the changed tensor, and of all that share its memory.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
 import numpy as np
 
-from impl.autograd import tensor as core
-from impl.autograd.methods.arithmetic import Operand, as_operand, promoted, scaled
+from impl.autograd import tensor as core, views
+from impl.autograd.methods.operands import Operand, array_of, as_operand, as_type, cast
 from impl.autograd.mode import grad_mode
 from impl.autograd.shapes import broadcasts_to
 from impl.backend import Array, dispatch
-from impl.backend.dispatch import Kernel
+from impl.ops import layout
 
 if TYPE_CHECKING:
     from impl.autograd.tensor import Tensor
 
-
-def add_(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
-    return _combine(np.add, input, scaled(input, other, alpha))
+P = ParamSpec("P")
 
 
-def sub_(input: Tensor, other: Operand, *, alpha: float = 1) -> Tensor:
-    return _combine(np.subtract, input, scaled(input, other, alpha))
+def in_place(
+    function: Callable[Concatenate[Tensor, P], Tensor], *, saves_input: bool = True
+) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """The form of `function` that stores its result in its first argument."""
+
+    @functools.wraps(function)
+    def changed(input: Tensor, /, *args: P.args, **options: P.kwargs) -> Tensor:
+        keeps_old_values = saves_input and is_recorded(input, *args, *options.values())
+        return store(
+            input, function(input.clone() if keeps_old_values else input, *args, **options)
+        )
+
+    return changed
 
 
-def mul_(input: Tensor, other: Operand) -> Tensor:
-    return _combine(np.multiply, input, other)
-
-
-def div_(input: Tensor, other: Operand) -> Tensor:
-    return _combine(np.divide, input, other, floating=True)
-
-
-def copy_(input: Tensor, src: Operand) -> Tensor:
-    dispatch(np.copyto, *_begin(input, as_operand(src)), "unsafe")
-    return input
+def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
+    values = as_type(src, input.dtype)
+    if not broadcasts_to(values.shape, input.shape):
+        raise RuntimeError(f"shape {values.shape} does not broadcast to {input.shape}")
+    return store(input, core.apply(layout.assign, input, values))
 
 
 def fill_(input: Tensor, value: Operand) -> Tensor:
+    if getattr(as_operand(value), "ndim", 0):
+        raise RuntimeError("fill_ takes one value. Use copy_ for several.")
     return copy_(input, value)
 
 
@@ -46,32 +57,36 @@ def zero_(input: Tensor) -> Tensor:
     return copy_(input, 0)
 
 
-def setitem(input: Tensor, key: Any, value: Operand) -> None:
-    if isinstance(key, core.Tensor) and key.ndim:
-        raise NotImplementedError("assignment takes integers and slices as its index, not a tensor")
-    copy_(input[key], value)
+def is_recorded(input: Tensor, *operands: Any) -> bool:
+    """Whether a change to `input` from these operands concerns autograd."""
+    array_of(input, "an in-place operation")
+    tensors = (each for each in (input, *operands) if isinstance(each, core.Tensor))
+    return grad_mode.enabled and (
+        views.lineage(input)[-1]._requires_grad or any(each.requires_grad for each in tensors)
+    )
 
 
-def _combine(ufunc: Kernel, input: Tensor, other: Operand, floating: bool = False) -> Tensor:
-    result, other = promoted(input, other, floating)
+def store(input: Tensor, result: Tensor) -> Tensor:
+    """Give `input` the values and the history of `result`."""
     if result.dtype._category > input.dtype._category:
         raise RuntimeError(f"a {result.dtype} result cannot be stored in a {input.dtype} tensor")
-    target, operand = _begin(input, other)
-    dispatch(ufunc, result._array, operand, target)
+    if result._array.shape != input._array.shape:
+        raise RuntimeError(f"a result of shape {result.shape} cannot be stored in {input.shape}")
+    result = cast(result, input.dtype)
+    if recorded := is_recorded(input, result):
+        views.require_rewritable(input)
+    dispatch(np.copyto, begin(input), result._array)
+    if recorded and result._requires_grad:
+        views.rewrite(input, result)
     return input
 
 
-def _begin(input: Tensor, other: Operand) -> tuple[Array, Any]:
-    """Check that `other` may be written into `input`, count the change, and unwrap both."""
-    if grad_mode.enabled and (input.requires_grad or getattr(other, "requires_grad", False)):
+def begin(input: Tensor) -> Array:
+    """Count a change, and return the memory to make it in."""
+    if not input._array.flags.writeable and input._array.size:
         raise RuntimeError(
-            "an in-place operation cannot involve a tensor that requires grad. Compute a new "
-            "tensor (x = x + y), or update parameters under impl.no_grad()."
+            "this tensor cannot be changed in place: it is expanded, or shares a read-only array. "
+            "Change a clone of it."
         )
-    operand: Any = other
-    if isinstance(other, core.Tensor):
-        if not broadcasts_to(other.shape, input.shape):
-            raise RuntimeError(f"shape {other.shape} does not broadcast to {input.shape}")
-        operand = other._array
     input._version.count += 1
-    return input._array, operand
+    return input._array

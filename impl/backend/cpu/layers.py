@@ -4,6 +4,8 @@ The loops check no bounds: `nn.functional` has checked the shapes. `array.flat[i
 and compiles to a plain vectorised access when the array is contiguous.
 """
 
+import math
+
 import numpy as np
 
 from impl.backend.cpu.jit import jit
@@ -30,16 +32,29 @@ def _where_positive(gate: Array, values: Array, out: Array) -> None:
         out.flat[i] = zero if gate.flat[i] <= zero else value  # NaN passes, as in torch
 
 
-def add_to_rows(a: Array, row: Array) -> None:
-    """a (..., n) += row (n,)."""
-    if a.ndim == 2:
-        _add_to_rows(a, row)
-    else:
-        a += row
+def erf(a: Array) -> Array:
+    out = np.empty(a.shape, a.dtype)
+    _erf(a.ravel(), out.ravel())
+    return out
 
 
 @jit
-def _add_to_rows(a: Array, row: Array) -> None:
+def _erf(a: Array, out: Array) -> None:
+    for i in range(a.size):
+        out[i] = math.erf(a[i])
+
+
+@jit
+def add_rows_at(table: Array, rows: Array, values: Array) -> None:
+    """table[rows] += values (N, D), counting a repeated row each time."""
+    for i in range(len(rows)):
+        row = table[rows[i]]
+        for j in range(len(row)):
+            row[j] += values[i, j]
+
+
+@jit
+def add_to_rows(a: Array, row: Array) -> None:
     for i in range(a.shape[0]):
         for j in range(a.shape[1]):
             a[i, j] += row[j]

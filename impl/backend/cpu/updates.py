@@ -20,6 +20,7 @@ def sgd_update(
     dampening: float,
     decay: float,
     nesterov: bool,
+    maximize: bool,
 ) -> None:
     _require_shape(weight, grad)
     if velocity is not None:
@@ -28,6 +29,8 @@ def sgd_update(
     rate, keep, gain, shrink = real(lr), real(momentum), real(1 - dampening), real(decay)
     for i in range(weight.size):
         w, g = weight.flat[i], grad.flat[i]
+        if maximize:
+            g = -g
         if decay:
             g += shrink * w
         if velocity is not None:
@@ -43,27 +46,39 @@ def adam_update(
     grad: Array,
     mean: Array,
     square: Array,
+    highest_square: Array | None,
     step: float,
     lr: float,
     beta1: float,
     beta2: float,
     eps: float,
     decay: float,
+    decoupled: bool,
+    maximize: bool,
 ) -> None:
     _require_shape(weight, grad)
     _require_shape(weight, mean)
     _require_shape(weight, square)
+    if highest_square is not None:
+        _require_shape(weight, highest_square)
     real = weight.dtype.type
     rate, correction = real(lr / (1 - beta1**step)), real(np.sqrt(1 - beta2**step))
     gain1, gain2, keep2 = real(1 - beta1), real(1 - beta2), real(beta2)
-    floor, shrink = real(eps), real(decay)
+    floor, shrink, retain = real(eps), real(decay), real(1 - lr * decay)
     for i in range(weight.size):
         w, g = weight.flat[i], grad.flat[i]
-        if decay:
+        if maximize:
+            g = -g
+        if decoupled:
+            w *= retain
+        elif decay:
             g += shrink * w
         m = mean.flat[i] + gain1 * (g - mean.flat[i])
         v = keep2 * square.flat[i] + gain2 * g * g
         mean.flat[i], square.flat[i] = m, v
+        if highest_square is not None:
+            v = np.maximum(v, highest_square.flat[i])
+            highest_square.flat[i] = v
         weight.flat[i] = w - rate * m / (np.sqrt(v) / correction + floor)
 
 

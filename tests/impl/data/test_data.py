@@ -3,8 +3,7 @@ import gzip
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from impl.data import images
 from impl.data.order import batches, epoch_order, share

@@ -1,0 +1,168 @@
+"""To another type or device, to Python and NumPy values, and new tensors of the same type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import numpy as np
+
+from impl import devices, dtypes
+from impl.autograd import tensor as core
+from impl.autograd.methods.operands import Operand, as_operand, cast
+from impl.autograd.mode import grad_mode
+from impl.autograd.shapes import Sizes, as_shape
+from impl.backend import Array, dispatch
+from impl.backend.dispatch import Kernel, observe
+
+if TYPE_CHECKING:
+    from impl.autograd.tensor import Tensor
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every function that makes a tensor."""
+
+    dtype: dtypes.dtype | None
+    device: devices.Device
+    requires_grad: bool
+
+
+def create(
+    kernel: Kernel, shape: tuple[int, ...], default: dtypes.dtype, options: Options, *args: Any
+) -> Tensor:
+    """A leaf from `kernel(shape, dtype, *args)`."""
+    for name in options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"{name} is not supported. The keywords are dtype, device, requires_grad.")
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"a tensor cannot have the shape {shape}")
+    devices.require_available(options.get("device"))
+    array = dispatch(kernel, shape, dtypes.to_numpy(options.get("dtype") or default), *args)
+    return core.wrap(array).requires_grad_(options.get("requires_grad", False))
+
+
+def filled(shape: tuple[int, ...], value: Operand, dtype: dtypes.dtype, options: Options) -> Tensor:
+    value = as_operand(value)
+    number = value.item() if isinstance(value, core.Tensor) else value
+    return create(lambda shape, to: np.full(shape, np.array(number), to), shape, dtype, options)
+
+
+def new_full(input: Tensor, size: Sizes, fill_value: float, **options: Unpack[Options]) -> Tensor:
+    return filled(as_shape((size,)), fill_value, input.dtype, options)
+
+
+def new_zeros(input: Tensor, *size: Sizes, **options: Unpack[Options]) -> Tensor:
+    return filled(as_shape(size), 0, input.dtype, options)
+
+
+def new_ones(input: Tensor, *size: Sizes, **options: Unpack[Options]) -> Tensor:
+    return filled(as_shape(size), 1, input.dtype, options)
+
+
+def to(
+    input: Tensor,
+    *args: Any,
+    dtype: dtypes.dtype | None = None,
+    device: devices.Device = None,
+    non_blocking: bool = False,
+    copy: bool = False,
+) -> Tensor:
+    """`to(dtype)`, `to(device)`, `to(device, dtype)` or `to(tensor)`; then the two flags."""
+    flags = [each for each in args if isinstance(each, bool)]
+    for each in args:
+        if isinstance(each, str | devices.device):
+            device = each
+        elif not isinstance(each, bool | None):
+            dtype = each.dtype if isinstance(each, core.Tensor) else each
+    devices.require_available(device)
+    result = cast(input, dtype)
+    return input.clone() if result is input and (copy or flags[1:] == [True]) else result
+
+
+def to_type(dtype: dtypes.dtype) -> Callable[[Tensor], Tensor]:
+    def convert(input: Tensor) -> Tensor:
+        return cast(input, dtype)
+
+    return convert
+
+
+def to_given_type(input: Tensor, dtype: dtypes.dtype) -> Tensor:
+    return cast(input, dtype)
+
+
+def type_as(input: Tensor, other: Tensor) -> Tensor:
+    return cast(input, other.dtype)
+
+
+def cpu(input: Tensor) -> Tensor:
+    return input
+
+
+def is_floating_point(input: Tensor) -> bool:
+    return input._array.dtype.kind == "f"
+
+
+def element_size(input: Tensor) -> int:
+    return input._array.itemsize
+
+
+def item(input: Tensor) -> Any:
+    if input._array.size != 1:
+        raise RuntimeError(f"a tensor with {input._array.size} elements is not one number")
+    return observe(input._array).item()
+
+
+def tolist(input: Tensor) -> Any:
+    return observe(input._array).tolist()
+
+
+def numpy(input: Tensor, *, force: bool = False) -> Array:
+    """The same memory as a NumPy array."""
+    if grad_mode.enabled and not force and input.requires_grad:
+        raise RuntimeError("this tensor requires grad. Use tensor.detach().numpy().")
+    return observe(input._array).view()
+
+
+def as_array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
+    return np.array(numpy(input), dtype=dtype, copy=copy)
+
+
+def as_bool(input: Tensor) -> bool:
+    return bool(item(input))
+
+
+def as_int(input: Tensor) -> int:
+    return int(item(input))
+
+
+def as_float(input: Tensor) -> float:
+    return float(item(input))
+
+
+def as_index(input: Tensor) -> int:
+    if is_floating_point(input) or input._array.size != 1:
+        raise TypeError("only an integer tensor of one element can be an index")
+    return int(item(input))
+
+
+def rows(input: Tensor) -> Iterator[Tensor]:
+    return (input[row] for row in range(len(input)))
+
+
+def contains(input: Tensor, value: Operand) -> bool:
+    return bool(input.eq(value).any())
+
+
+def formatted(input: Tensor, spec: str) -> str:
+    return format(item(input), spec) if input.ndim == 0 else object.__format__(input, spec)
+
+
+def text(input: Tensor) -> str:
+    style: Any = {"precision": 4, "floatmode": "maxprec_equal", "sign": "-"}
+    parts = [np.array2string(input._array, separator=", ", prefix="tensor(", **style)]
+    if not input._array.size and input.ndim > 1:
+        parts.append(f"size={input.shape}")
+    if input.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):
+        parts.append(f"dtype={input.dtype}")
+    if input._requires_grad:
+        parts.append(f"grad_fn={input._grad_fn}" if input._grad_fn else "requires_grad=True")
+    return f"tensor({', '.join(parts)})"

@@ -1,0 +1,109 @@
+"""What may stand where a tensor is expected, and how operands meet in one type and shape."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+
+import numpy as np
+
+from impl import dtypes
+from impl.autograd import tensor as core
+from impl.backend import Array, dispatch
+from impl.ops import unary
+from impl.ops.op import Op
+
+if TYPE_CHECKING:
+    from impl.autograd.tensor import Tensor
+
+Operand: TypeAlias = "Tensor | float"
+
+
+def array_of(value: Tensor, function: str) -> Array:
+    if not isinstance(value, core.Tensor):
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise TypeError(f"{function} takes an impl.Tensor, not {kind}. See impl.tensor.")
+    return value._array
+
+
+def floats_of(function: str, input: Tensor, *others: Tensor | None) -> Array:
+    """`input`'s array, once it and the others are known to share a type that layers compute in."""
+    array = array_of(input, function)
+    dtype = array.dtype
+    if dtype.char not in "fd":
+        raise RuntimeError(f"{function} needs float32 or float64, got {input.dtype}. Use float().")
+    for other in others:
+        if other is not None and array_of(other, function).dtype != dtype:
+            raise RuntimeError(f"{function} needs one dtype, got {input.dtype} and {other.dtype}")
+    return array
+
+
+def is_operand(value: object) -> TypeGuard[Operand]:
+    return isinstance(value, core.Tensor | int | float | np.ndarray | np.number | np.bool_)
+
+
+def as_operand(value: Any) -> Any:
+    """A tensor or a Python number. NumPy's own would bring NumPy's promotion with them."""
+    if isinstance(value, core.Tensor) or type(value) in (int, float):
+        return value
+    if not is_operand(value):
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise TypeError(f"expected a tensor or a number, got {kind}")
+    if isinstance(value, np.ndarray):
+        dtypes.of(value.dtype)
+        return core.wrap(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def cast(input: Tensor, dtype: dtypes.dtype | None) -> Tensor:
+    if dtype is None or input._array.dtype == dtypes.to_numpy(dtype):
+        return input
+    source = input if dtype.is_floating_point else input.detach()
+    return core.apply(unary.cast, source, input._array.dtype, dtype._numpy)
+
+
+def as_type(value: Operand, dtype: dtypes.dtype) -> Tensor:
+    """A tensor of that type, 0-d for a number. An integer that is too large wraps round."""
+    value = as_operand(value)
+    if isinstance(value, core.Tensor):
+        return cast(value, dtype)
+    return core.wrap(dispatch(np.astype, np.array(value), dtype._numpy))
+
+
+def result_type(*operands: Operand | None) -> dtypes.dtype:
+    return dtypes.promote([_weighed(each) for each in operands if each is not None])
+
+
+def elementwise(
+    op: Op, *operands: Any, args: Any = (), floating: bool = False, optional: bool = False
+) -> Tensor:
+    """`op(*operands, *args)`, with the operands in their common type.
+
+    With `floating`, integers become float32. With `optional`, an operand may be None.
+    """
+    given = [None if optional and each is None else as_operand(each) for each in operands]
+    shapes = [each._array.shape for each in (*given, *args) if isinstance(each, core.Tensor)]
+    if len(set(shapes)) > 1:
+        try:
+            np.broadcast_shapes(*shapes)
+        except ValueError:
+            listed = " and ".join(map(str, shapes))
+            raise RuntimeError(f"{op.name}: shapes {listed} do not broadcast") from None
+    dtype = result_type(*given)
+    if floating and not dtype.is_floating_point:
+        dtype = dtypes.float32
+    working = dtypes.float32 if dtype is dtypes.float16 else dtype
+    # A Python number is the quickest operand, but only beside a floating-point tensor is it safe.
+    numbers_stay = working.is_floating_point and any(isinstance(x, core.Tensor) for x in given)
+    for i, each in enumerate(given):
+        if isinstance(each, core.Tensor):
+            given[i] = cast(each, working)
+        elif each is not None and not numbers_stay:
+            given[i] = as_type(each, working)
+    result = core.apply(op, *given, *args)
+    return cast(result, dtype) if working is not dtype and result.dtype is working else result
+
+
+def _weighed(operand: Operand) -> tuple[int, dtypes.dtype]:
+    if isinstance(operand, core.Tensor):
+        return 2 if operand._array.ndim else 1, operand.dtype
+    return 0, dtypes.of_number(operand)

@@ -1,0 +1,52 @@
+"""Random draws that start from a tensor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from impl import dtypes
+from impl.autograd import tensor as core
+from impl.autograd.methods.operands import array_of
+from impl.backend import dispatch
+from impl.backend.dispatch import Kernel
+from impl.ops import sampling
+from impl.ops.sampling import Source
+
+if TYPE_CHECKING:
+    from impl.autograd.tensor import Tensor
+
+
+def uniform_(input: Tensor, a: float = 0, b: float = 1, *, generator: Source = None) -> Tensor:
+    if a > b:
+        raise RuntimeError(f"uniform_ draws from a to b, but {a} is above {b}")
+    return input.copy_(_like(input, sampling.uniform, generator) * (b - a) + a)
+
+
+def normal_(input: Tensor, mean: float = 0, std: float = 1, *, generator: Source = None) -> Tensor:
+    if std < 0:
+        raise RuntimeError(f"normal_: std must be 0 or more, got {std}")
+    return input.copy_(_like(input, sampling.normal, generator) * std + mean)
+
+
+def bernoulli(input: Tensor, *, generator: Source = None) -> Tensor:
+    return core.wrap(dispatch(sampling.bernoulli, array_of(input, "bernoulli"), generator))
+
+
+def bernoulli_(input: Tensor, p: float = 0.5, *, generator: Source = None) -> Tensor:
+    chances = input.new_full(input.shape, p, dtype=dtypes.float64)
+    return input.copy_(bernoulli(chances, generator=generator))
+
+
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Source = None
+) -> Tensor:
+    weights = array_of(input, "multinomial")
+    if weights.ndim not in (1, 2):
+        raise RuntimeError(f"multinomial takes a vector or a matrix, not shape {input.shape}")
+    if num_samples < 1 or (num_samples > weights.shape[-1] and not replacement):
+        raise RuntimeError(f"multinomial cannot draw {num_samples} from {weights.shape[-1]}")
+    return core.wrap(dispatch(sampling.multinomial, weights, num_samples, replacement, generator))
+
+
+def _like(input: Tensor, kernel: Kernel, generator: Source) -> Tensor:
+    return core.wrap(dispatch(kernel, input._array.shape, input._array.dtype, generator))

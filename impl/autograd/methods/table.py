@@ -1,0 +1,232 @@
+"""Which function stands behind each method and operator of `Tensor`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from impl import dtypes
+from impl.autograd.methods import (
+    arithmetic,
+    conversion,
+    indexing,
+    inplace,
+    joining,
+    layout,
+    logic,
+    order,
+    products,
+    reductions,
+    sampling,
+    unary,
+)
+from impl.autograd.methods.inplace import in_place
+from impl.autograd.methods.operands import as_operand
+
+if TYPE_CHECKING:
+    from impl.autograd.tensor import Tensor
+
+
+def _reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    return lambda input, other: function(as_operand(other), input)
+
+
+class Methods:
+    add = __add__ = __radd__ = arithmetic.add
+    sub = __sub__ = arithmetic.sub
+    mul = __mul__ = __rmul__ = arithmetic.mul
+    div = __truediv__ = arithmetic.div
+    floor_divide = __floordiv__ = arithmetic.floor_divide
+    remainder = __mod__ = arithmetic.remainder
+    pow = __pow__ = arithmetic.pow
+    __rsub__ = _reflected(arithmetic.sub)
+    __rtruediv__ = _reflected(arithmetic.div)
+    __rfloordiv__ = _reflected(arithmetic.floor_divide)
+    __rmod__ = _reflected(arithmetic.remainder)
+    __rpow__ = _reflected(arithmetic.pow)
+    maximum = arithmetic.maximum
+    minimum = arithmetic.minimum
+    clamp = clip = arithmetic.clamp
+    lerp = arithmetic.lerp
+    addcmul = arithmetic.addcmul
+    addcdiv = arithmetic.addcdiv
+    where = arithmetic.choose
+    masked_fill = arithmetic.masked_fill
+
+    neg = __neg__ = unary.neg
+    abs = __abs__ = unary.abs
+    square = unary.square
+    reciprocal = unary.reciprocal
+    exp = unary.exp
+    log = unary.log
+    log1p = unary.log1p
+    sqrt = unary.sqrt
+    rsqrt = unary.rsqrt
+    sin = unary.sin
+    cos = unary.cos
+    erf = unary.erf
+    tanh = unary.tanh
+    sigmoid = unary.sigmoid
+    relu = unary.relu
+    sign = unary.sign
+    floor = unary.floor
+    ceil = unary.ceil
+    round = unary.round
+
+    eq = logic.eq
+    ne = logic.ne
+    lt = __lt__ = logic.lt
+    le = __le__ = logic.le
+    gt = __gt__ = logic.gt
+    ge = __ge__ = logic.ge
+    __eq__: Any = logic.equals_operator
+    __ne__: Any = logic.differs_operator
+    __hash__ = object.__hash__
+    isnan = logic.isnan
+    isinf = logic.isinf
+    isfinite = logic.isfinite
+    isclose = logic.isclose
+    allclose = logic.allclose
+    equal = logic.equal
+    logical_not = logic.logical_not
+    logical_and = logic.logical_and
+    logical_or = logic.logical_or
+    __invert__ = logic.bitwise_not
+    __and__ = __rand__ = logic.bitwise_and
+    __or__ = __ror__ = logic.bitwise_or
+    __xor__ = __rxor__ = logic.bitwise_xor
+
+    sum = reductions.sum
+    mean = reductions.mean
+    var = reductions.var
+    std = reductions.std
+    norm = reductions.norm
+    logsumexp = reductions.logsumexp
+    any = reductions.any
+    all = reductions.all
+    cumsum = reductions.cumsum
+    softmax = reductions.softmax
+    log_softmax = reductions.log_softmax
+
+    amax = order.amax
+    amin = order.amin
+    argmax = order.argmax
+    argmin = order.argmin
+    max = order.max
+    min = order.min
+    argsort = order.argsort
+    sort = order.sort
+    topk = order.topk
+
+    matmul = __matmul__ = products.matmul
+    dot = products.dot
+    mm = products.mm
+    bmm = products.bmm
+    outer = products.outer
+
+    clone = layout.clone
+    is_contiguous = layout.is_contiguous
+    contiguous = layout.contiguous
+    reshape = layout.reshape
+    view = layout.view
+    reshape_as = layout.reshape_as
+    view_as = layout.view_as
+    flatten = layout.flatten
+    unflatten = layout.unflatten
+    squeeze = layout.squeeze
+    unsqueeze = layout.unsqueeze
+    permute = layout.permute
+    transpose = layout.transpose
+    t = layout.t
+    T = property(layout.t)
+    mT = property(layout.transpose_matrices)
+    expand = layout.expand
+    expand_as = layout.expand_as
+    flip = layout.flip
+    tril = layout.tril
+    triu = layout.triu
+
+    repeat = joining.repeat
+    repeat_interleave = joining.repeat_interleave
+    narrow = joining.narrow
+    split = joining.split
+    chunk = joining.chunk
+    unbind = joining.unbind
+
+    __getitem__ = indexing.getitem
+    __setitem__ = indexing.setitem
+    index_select = indexing.index_select
+    gather = indexing.gather
+    scatter = indexing.scatter
+    scatter_add = indexing.scatter_add
+    nonzero = indexing.nonzero
+
+    copy_ = inplace.copy_
+    fill_ = inplace.fill_
+    zero_ = inplace.zero_
+    add_ = __iadd__ = in_place(add, saves_input=False)
+    sub_ = __isub__ = in_place(sub, saves_input=False)
+    mul_ = __imul__ = in_place(mul)
+    div_ = __itruediv__ = in_place(div)
+    floor_divide_ = __ifloordiv__ = in_place(floor_divide)
+    remainder_ = __imod__ = in_place(remainder)
+    pow_ = __ipow__ = in_place(pow)
+    __iand__ = in_place(__and__)
+    __ior__ = in_place(__or__)
+    __ixor__ = in_place(__xor__)
+    clamp_ = clip_ = in_place(clamp)
+    lerp_ = in_place(lerp)
+    addcmul_ = in_place(addcmul)
+    addcdiv_ = in_place(addcdiv)
+    masked_fill_ = in_place(masked_fill, saves_input=False)
+    neg_ = in_place(neg)
+    abs_ = in_place(abs)
+    exp_ = in_place(exp)
+    log_ = in_place(log)
+    sqrt_ = in_place(sqrt)
+    tanh_ = in_place(tanh)
+    sigmoid_ = in_place(sigmoid)
+    relu_ = in_place(relu, saves_input=False)
+    sign_ = in_place(sign)
+    floor_ = in_place(floor)
+    round_ = in_place(round)
+    tril_ = in_place(tril)
+    triu_ = in_place(triu)
+    scatter_ = in_place(scatter, saves_input=False)
+    scatter_add_ = in_place(scatter_add, saves_input=False)
+
+    uniform_ = sampling.uniform_
+    normal_ = sampling.normal_
+    bernoulli_ = sampling.bernoulli_
+    bernoulli = sampling.bernoulli
+    multinomial = sampling.multinomial
+
+    new_full = conversion.new_full
+    new_zeros = new_empty = conversion.new_zeros
+    new_ones = conversion.new_ones
+    to = conversion.to
+    type_as = conversion.type_as
+    cpu = conversion.cpu
+    is_floating_point = conversion.is_floating_point
+    element_size = conversion.element_size
+    item = conversion.item
+    tolist = conversion.tolist
+    numpy = conversion.numpy
+    __array__ = conversion.as_array
+    __array_priority__ = 1000  # so that `np.float32(2) * tensor` comes to us
+    __bool__ = conversion.as_bool
+    __int__ = conversion.as_int
+    __float__ = conversion.as_float
+    __index__ = conversion.as_index
+    __iter__ = conversion.rows
+    __contains__ = conversion.contains
+    __format__: Any = conversion.formatted
+    __repr__: Any = conversion.text
+    type = conversion.to_given_type
+    bool = conversion.to_type(dtypes.bool_)
+    byte = conversion.to_type(dtypes.uint8)
+    int = conversion.to_type(dtypes.int32)
+    long = conversion.to_type(dtypes.int64)
+    half = conversion.to_type(dtypes.float16)
+    float = conversion.to_type(dtypes.float32)
+    double = conversion.to_type(dtypes.float64)

@@ -1,0 +1,98 @@
+"""The two ways to start a backward pass: into `.grad`, or for the gradients of given tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from impl.autograd import engine, tensor as core
+from impl.autograd.graph import Delivery
+from impl.backend import Array, dispatch
+
+if TYPE_CHECKING:
+    from impl.autograd.tensor import Tensor
+
+Tensors: TypeAlias = "Tensor | Iterable[Tensor]"
+Seeds: TypeAlias = "Tensor | Iterable[Tensor | None] | None"
+
+
+def backward(
+    tensors: Tensors,
+    grad_tensors: Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Tensors | None = None,
+) -> None:
+    """Add the tensors' gradients to `.grad` of every leaf below them, or of `inputs` alone."""
+    if inputs is None:
+        engine.backward(_seeds(tensors, grad_tensors, create_graph), bool(retain_graph))
+        return
+    distinct = list(dict.fromkeys(_listed(inputs)))
+    grads = grad(tensors, distinct, grad_tensors, retain_graph, create_graph, allow_unused=True)
+    for each, found in zip(distinct, grads, strict=True):
+        if found is not None:
+            each._as_leaf().receive(found._array, True)
+
+
+def grad(
+    outputs: Tensors,
+    inputs: Tensors,
+    grad_outputs: Seeds = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    allow_unused: bool = False,
+    materialize_grads: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of the outputs for each input. No `.grad` changes."""
+    seeds, wanted = _seeds(outputs, grad_outputs, create_graph), _listed(inputs)
+    if not wanted or not all(isinstance(each, core.Tensor) for each in wanted):
+        raise TypeError("inputs must be one or more tensors")
+    if not all(each.requires_grad for each in wanted):
+        raise RuntimeError("one of the inputs does not require grad")
+    grads = engine.backward(seeds, bool(retain_graph), [each._edge for each in wanted])
+    results: list[Tensor | None] = []
+    for number, (each, found) in enumerate(zip(wanted, grads, strict=True)):
+        if found is not None:
+            results.append(core.wrap(dispatch(np.copy, found, "C")))  # it may be shared
+        elif allow_unused or materialize_grads:
+            results.append(each.new_zeros(each.shape) if materialize_grads else None)
+        else:
+            raise RuntimeError(
+                f"input {number} was not used in the graph. Pass allow_unused=True to get None."
+            )
+    return tuple(results)
+
+
+def _seeds(outputs: Tensors, given: Seeds, create_graph: bool) -> list[Delivery]:
+    if create_graph:
+        raise NotImplementedError("create_graph is not supported: a gradient has no gradient")
+    tensors = _listed(outputs)
+    grads = [None] * len(tensors) if given is None else _listed(given)
+    if len(grads) != len(tensors):
+        raise RuntimeError(f"got {len(grads)} gradients for {len(tensors)} outputs")
+    return list(map(seed, tensors, grads))
+
+
+def seed(output: Tensor, gradient: Tensor | None) -> Delivery:
+    if not output.requires_grad:
+        raise RuntimeError("backward on a tensor that does not require grad")
+    if gradient is not None:
+        gradient = gradient.to(output.dtype) if isinstance(gradient, core.Tensor) else gradient
+        output._require_same_form(gradient, "gradient")
+        return output._edge, gradient._array, False
+    if output._array.size != 1:
+        raise RuntimeError(f"backward on shape {output.shape} needs a gradient of that shape")
+    return output._edge, dispatch(_one_like, output._array), False
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return [tensors] if isinstance(tensors, core.Tensor) else list(tensors)
+
+
+def _one_like(single: Array) -> Array:
+    """What `np.ones_like` gives for one element, in less time."""
+    return np.array(1, single.dtype, ndmin=single.ndim, like=single)

@@ -1,0 +1,74 @@
+"""How an in-place change to one tensor reaches the history of all that share its memory.
+
+A view remembers its parent and the op that made it. A change is carried up those links to the base.
+Each view then derives its history from the base's again, when it is next used.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from impl.autograd import tensor as core
+from impl.autograd.mode import enable_grad
+from impl.ops import layout
+from impl.ops.op import Op
+
+if TYPE_CHECKING:
+    from impl.autograd.tensor import Tensor
+
+
+class View(NamedTuple):
+    parent: Tensor
+    op: Op | None  # None if no history can pass: it was made under `no_grad`, or by a `Function`
+    args: tuple[Any, ...]  # after the parent
+    rewrites: int  # of the shared version, when this view's history was derived
+
+
+def lineage(tensor: Tensor) -> list[Tensor]:
+    """The tensor, its parent and so on, up to the base."""
+    line = [tensor]
+    while view := line[-1]._view:
+        line.append(view.parent)
+    return line
+
+
+def refresh(tensor: Tensor) -> None:
+    """Bring a view's history up to date. Call it before reading any part of that history."""
+    rewrites = tensor._version.rewrites
+    if tensor._view is None or tensor._view.rewrites == rewrites:
+        return
+    for each in reversed(lineage(tensor)):
+        view = each._view
+        if view and view.rewrites != rewrites:
+            with enable_grad():
+                each._adopt(core.apply(_op_of(view), view.parent, *view.args))
+            each._view = view._replace(rewrites=rewrites)
+
+
+def require_rewritable(tensor: Tensor) -> None:
+    *views, base = lineage(tensor)
+    if base._requires_grad and base._grad_fn is None:
+        raise RuntimeError(
+            f"{'a view of ' * bool(views)}a leaf that requires grad cannot be used in an in-place "
+            "operation. Update parameters under impl.no_grad(), or change a clone."
+        )
+    for each in views:
+        _op_of(each._view)
+
+
+def rewrite(tensor: Tensor, source: Tensor) -> None:
+    """`tensor` has just been given `source`'s values. Give it that history too."""
+    while view := tensor._view:
+        tensor = view.parent
+        source = core.apply(layout.write_through, tensor, source, view.op, view.args)
+    tensor._adopt(source)
+    tensor._version.rewrites += 1
+
+
+def _op_of(view: View | None) -> Op:
+    if view is None or view.op is None:
+        raise RuntimeError(
+            "a view that was made under no_grad or returned by a Function cannot take part in an "
+            "in-place operation that autograd records. Use a clone of it."
+        )
+    return view.op

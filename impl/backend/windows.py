@@ -1,0 +1,63 @@
+"""The geometry of convolution and pooling: which inputs each output covers."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Pair = tuple[int, int]  # (along the height, along the width)
+
+
+class Window(NamedTuple):
+    """A kernel that slides over an image."""
+
+    size: Pair
+    stride: Pair
+    padding: Pair  # on both sides
+    dilation: Pair = (1, 1)
+    ceil_mode: bool = False  # whether a last position may hang over the padding
+
+    def positions(self, image: tuple[int, ...]) -> Pair:
+        """The output's height and width, which are below 1 if the kernel does not fit."""
+        return self._count(image[-2], 0), self._count(image[-1], 1)
+
+    def _count(self, length: int, axis: int) -> int:
+        stride, padding = self.stride[axis], self.padding[axis]
+        slack = length + 2 * padding - self.dilation[axis] * (self.size[axis] - 1) - 1
+        if not self.ceil_mode:
+            return slack // stride + 1
+        count = -(-slack // stride) + 1
+        return count - ((count - 1) * stride >= length + padding)  # none starts past the image
+
+
+@dataclass(frozen=True, eq=False)
+class Regions:
+    """Output (i, j) pools `rows[i]` x `columns[j]` of an image. They may reach outside it."""
+
+    image: Pair
+    rows: tuple[range, ...]
+    columns: tuple[range, ...]
+
+    @property
+    def output(self) -> Pair:
+        return len(self.rows), len(self.columns)
+
+
+@functools.lru_cache(256)  # one object per geometry, so that a backend can keep tables by it
+def sliding_regions(image: Pair, window: Window) -> Regions:
+    def along(axis: int) -> tuple[range, ...]:
+        step, span = window.dilation[axis], window.dilation[axis] * window.size[axis]
+        count = window.positions(image)[axis]
+        starts = (i * window.stride[axis] - window.padding[axis] for i in range(count))
+        return tuple(range(start, start + span, step) for start in starts)
+
+    return Regions(image, along(0), along(1))
+
+
+@functools.lru_cache(256)
+def adaptive_regions(image: Pair, output: Pair) -> Regions:
+    """As equal as the sizes allow, overlapping where they do not divide."""
+    rows, columns = (
+        tuple(range(i * length // count, -(-(i + 1) * length // count)) for i in range(count))
+        for length, count in zip(image, output, strict=True)
+    )
+    return Regions(image, rows, columns)

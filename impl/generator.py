@@ -1,0 +1,60 @@
+"""Streams of random numbers. The same seed draws other numbers than torch's."""
+
+import operator
+import secrets
+import threading
+from typing import Self
+
+import numpy as np
+
+from impl.devices import Device, require_available
+
+
+class Generator:
+    def __init__(self, device: Device = None) -> None:
+        require_available(device)
+        self.manual_seed(0)
+
+    def manual_seed(self, seed: int) -> Self:
+        self._seed = operator.index(seed) % 2**64
+        self._branch()
+        return self
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def _branch(self, *path: int) -> None:
+        """Start the stream that the seed has for `path`. That costs nothing until a draw."""
+        self._path = path
+        self._stream: np.random.Generator | None = None
+
+
+class _Default(threading.local):
+    """Per thread, since a rank may be one."""
+
+    def __init__(self) -> None:
+        self.generator = Generator().manual_seed(secrets.randbits(64))
+
+
+_default = _Default()
+
+
+def manual_seed(seed: int) -> Generator:
+    """Seed this thread's draws."""
+    return _default.generator.manual_seed(seed)
+
+
+def select_stream(seed: int, *path: int) -> None:
+    """Make this thread's next draws depend on these numbers alone."""
+    manual_seed(seed)._branch(*path)
+
+
+def stream(generator: Generator | None) -> np.random.Generator:
+    """What a kernel draws from. None stands for the generator of the thread that runs it."""
+    generator = _default.generator if generator is None else generator
+    if not isinstance(generator, Generator):
+        raise TypeError(f"generator must be an impl.Generator, not {generator!r}")
+    if generator._stream is None:
+        seeds = np.random.SeedSequence(generator._seed, spawn_key=generator._path)
+        generator._stream = np.random.default_rng(seeds)
+    return generator._stream

@@ -1,0 +1,208 @@
+"""Attention, and the transformer encoder that is built from it."""
+
+import copy
+import math
+from collections.abc import Callable
+
+from impl import dtypes
+from impl.autograd.tensor import Tensor
+from impl.creation import ones, zeros
+from impl.devices import Device
+from impl.nn import init
+from impl.nn.activations import gelu, relu
+from impl.nn.containers import ModuleList
+from impl.nn.dense import Linear, linear
+from impl.nn.dropout import Dropout, dropout
+from impl.nn.module import Module, Parameter
+from impl.nn.normalisation import LayerNorm
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": relu, "gelu": gelu}
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """(..., L, E), (..., S, E) and (..., S, V) give (..., L, V). A True in the mask may be seen."""
+    if is_causal and attn_mask is not None:
+        raise RuntimeError("give attn_mask or is_causal, not both")
+    if is_causal:
+        attn_mask = ones(query.size(-2), key.size(-2), dtype=dtypes.bool_).tril()
+    if attn_mask is not None and attn_mask.dtype is dtypes.bool_:
+        attn_mask = _additive(~attn_mask, query.dtype)
+    return dropout(_weights(query, key, attn_mask, scale, blind_rows=True), dropout_p) @ value
+
+
+def _weights(
+    query: Tensor, key: Tensor, bias: Tensor | None, scale: float | None, blind_rows: bool
+) -> Tensor:
+    """With `blind_rows`, a query that may see nothing gets zeros in place of NaN."""
+    scores = (query * (query.size(-1) ** -0.5 if scale is None else scale)) @ key.mT
+    if bias is None:
+        return scores.softmax(-1)
+    if not blind_rows:
+        return (scores + bias).softmax(-1)
+    blind = (bias == -math.inf).all(-1, True)
+    return (scores + bias.masked_fill(blind, 0)).softmax(-1) * ~blind
+
+
+def _additive(hidden: Tensor, dtype: dtypes.dtype) -> Tensor:
+    """A mask as what is added to the scores."""
+    if hidden.is_floating_point():
+        return hidden
+    return zeros(hidden.shape, dtype=dtype).masked_fill(hidden, -math.inf)
+
+
+class MultiheadAttention(Module):
+    """In its masks, unlike those of `scaled_dot_product_attention`, a True hides a key."""
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0,
+        bias: bool = True,
+        *,
+        batch_first: bool = False,
+        device: Device = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        if num_heads < 1 or embed_dim % num_heads:
+            raise ValueError(f"num_heads={num_heads} must divide embed_dim={embed_dim}")
+        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
+        self.dropout, self.batch_first = dropout, batch_first
+        projections = zeros(3 * embed_dim, embed_dim, device=device, dtype=dtype)
+        self.in_proj_weight = Parameter(init.xavier_uniform_(projections))
+        self.in_proj_bias = Parameter(projections.new_zeros(3 * embed_dim)) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
+        if self.out_proj.bias is not None:
+            init.zeros_(self.out_proj.bias)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        if is_causal and attn_mask is None:
+            raise RuntimeError("is_causal only says that attn_mask is causal. Give that mask too.")
+        swaps = query.ndim == 3 and not self.batch_first
+        weights = self.in_proj_weight.chunk(3)
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        heads = []  # each (N, heads, length, head_dim), with no N for a single sequence
+        for x, weight, bias in zip((query, key, value), weights, biases, strict=True):
+            projected = linear(x.transpose(0, 1) if swaps else x, weight, bias)
+            heads.append(projected.unflatten(-1, (self.num_heads, -1)).transpose(-3, -2))
+
+        queries, keys, values = heads
+        mask = self._joint_mask(attn_mask, key_padding_mask, queries, keys)
+        shares = _weights(queries, keys, mask, None, blind_rows=not need_weights)
+        shares = dropout(shares, self.dropout, self.training)
+        mixed = (shares @ values).transpose(-3, -2).flatten(-2)
+        output = self.out_proj(mixed.transpose(0, 1) if swaps else mixed)
+        if not need_weights:
+            return output, None
+        return output, shares.mean(-3) if average_attn_weights else shares
+
+    def _joint_mask(
+        self, by_place: Tensor | None, by_key: Tensor | None, query: Tensor, key: Tensor
+    ) -> Tensor | None:
+        """`by_place` is (L, S) or (N * heads, L, S), and `by_key` is (N, S)."""
+        leading, plane = query.shape[:-2], (query.size(-2), key.size(-2))
+        masks = []
+        if by_place is not None:
+            if by_place.shape not in (plane, (leading.numel(), *plane)):
+                raise RuntimeError(f"attn_mask must be of shape {plane}, got {by_place.shape}")
+            masks.append(by_place.unflatten(0, leading) if by_place.ndim == 3 else by_place)
+        if by_key is not None:
+            if by_key.shape != (expected := (*leading[:-1], plane[1])):
+                raise RuntimeError(f"key_padding_mask must be {expected}, got {by_key.shape}")
+            masks.append(by_key[..., None, None, :])
+        added = [_additive(each, query.dtype) for each in masks]
+        return sum(added[1:], added[0]) if added else None
+
+
+class TransformerEncoderLayer(Module):
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Device = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        if isinstance(activation, str) and activation not in _ACTIVATIONS:
+            raise RuntimeError(f"activation is 'relu', 'gelu' or a function, not {activation!r}")
+        self.self_attn = MultiheadAttention(
+            d_model, nhead, dropout, bias, batch_first=batch_first, device=device, dtype=dtype
+        )
+        self.linear1 = Linear(d_model, dim_feedforward, bias, device, dtype)
+        self.dropout = Dropout(dropout)
+        self.linear2 = Linear(dim_feedforward, d_model, bias, device, dtype)
+        self.norm_first = norm_first
+        self.norm1 = LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype)
+        self.norm2 = LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype)
+        self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
+        self.activation = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
+
+    def forward(
+        self,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        def attend(x: Tensor) -> Tensor:
+            mixed, _ = self.self_attn(
+                x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal
+            )
+            return self.dropout1(mixed)
+
+        def feed_forward(x: Tensor) -> Tensor:
+            return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
+
+        x = src
+        for block, norm in ((attend, self.norm1), (feed_forward, self.norm2)):
+            x = x + block(norm(x)) if self.norm_first else norm(x + block(x))
+        return x
+
+
+class TransformerEncoder(Module):
+    """`num_layers` copies of a layer, which all start from its weights."""
+
+    def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+        self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(num_layers))
+        self.num_layers, self.norm = num_layers, norm
+
+    def forward(
+        self,
+        src: Tensor,
+        mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        for layer in self.layers:
+            src = layer(
+                src,
+                src_mask=mask,
+                src_key_padding_mask=src_key_padding_mask,
+                is_causal=bool(is_causal),
+            )
+        return src if self.norm is None else self.norm(src)

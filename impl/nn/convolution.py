@@ -1,0 +1,100 @@
+"""Convolution."""
+
+from impl import dtypes
+from impl.autograd.methods.operands import floats_of
+from impl.autograd.shapes import Sizes
+from impl.autograd.tensor import Tensor, apply
+from impl.backend.windows import Window
+from impl.creation import zeros
+from impl.devices import Device
+from impl.nn import init
+from impl.nn.module import Module, Parameter
+from impl.nn.padding import MODES, pad
+from impl.nn.windows import pair, require_fit, require_images
+from impl.ops import convolution
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """input (N, C, H, W) or (C, H, W); weight (O, C / groups, KH, KW); bias (O,)."""
+    shape, filters = floats_of("conv2d", input, weight, bias).shape, weight._array.shape
+    require_images("conv2d", shape)
+    if len(shape) == 3:
+        return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
+    if len(filters) != 4 or 0 in filters or shape[1] != filters[1] * groups or filters[0] % groups:
+        raise RuntimeError(
+            f"conv2d: input of shape {shape} does not fit weight {filters} with groups={groups}"
+        )
+    if bias is not None and bias._array.shape != filters[:1]:
+        raise RuntimeError(f"conv2d: bias must be of shape {filters[:1]}, got {bias.shape}")
+    left, right, top, bottom = _margins(padding, filters[2:], stride, dilation)
+    if (left, top) != (right, bottom):
+        input = pad(input, (0, right - left, 0, bottom - top))
+    window = Window(filters[2:], pair(stride, "stride"), (top, left), pair(dilation, "dilation"))
+    require_fit("conv2d", input._array.shape, window)
+    return apply(convolution.conv2d, input, weight, bias, window, groups)
+
+
+def _margins(padding: Sizes | str, kernel: Sizes, stride: Sizes, dilation: Sizes) -> list[int]:
+    """In the order of `pad`: left, right, top, bottom."""
+    if not isinstance(padding, str):
+        height, width = pair(padding, "padding", 0)
+        return [width, width, height, height]
+    if padding == "valid":
+        return [0] * 4
+    if padding != "same" or pair(stride, "stride") != (1, 1):
+        raise ValueError(f"padding is numbers, 'valid', or 'same' with stride 1, not {padding!r}")
+    sizes = zip(pair(kernel, "kernel_size"), pair(dilation, "dilation"), strict=True)
+    height, width = (step * (size - 1) for size, step in sizes)
+    return [width // 2, width - width // 2, height // 2, height - height // 2]
+
+
+class Conv2d(Module):
+    _shown = ("in_channels", "out_channels", "kernel_size", "stride", "padding")
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Device = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"groups={groups} must divide {in_channels} and {out_channels}")
+        if padding_mode not in ("zeros", *MODES):
+            raise ValueError(f"padding_mode is zeros, {', '.join(MODES)}, not {padding_mode!r}")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size = pair(kernel_size, "kernel_size")
+        self.stride, self.dilation = pair(stride, "stride"), pair(dilation, "dilation")
+        self.padding = padding if isinstance(padding, str) else pair(padding, "padding", 0)
+        self.padding_mode = padding_mode
+        self._margins = _margins(padding, kernel_size, stride, dilation)
+        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        self.weight = Parameter(zeros(shape, device=device, dtype=dtype))
+        self.bias = Parameter(self.weight.new_zeros(out_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.reset_affine(self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            input, padding = pad(input, self._margins, self.padding_mode), (0, 0)
+        return conv2d(
+            input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
+        )

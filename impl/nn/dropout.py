@@ -1,0 +1,74 @@
+"""Dropout."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from impl.autograd.methods.operands import array_of
+from impl.autograd.tensor import Tensor, wrap
+from impl.backend import dispatch
+from impl.nn.module import Module
+from impl.ops.sampling import dropout_mask
+
+
+class _Switch(threading.local):
+    on = True
+
+
+_switch = _Switch()
+
+
+@contextmanager
+def switched_off() -> Iterator[None]:
+    """No dropout on this thread, with every other layer in the mode that it has."""
+    outer, _switch.on = _switch.on, False
+    try:
+        yield
+    finally:
+        _switch.on = outer
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    return _masked(input, array_of(input, "dropout").shape, p, training, inplace)
+
+
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """Drops whole channels of (N, C, ...)."""
+    shape = array_of(input, "dropout2d").shape
+    return _masked(input, shape[:2] + (1,) * len(shape[2:]), p, training, inplace)
+
+
+def _masked(
+    input: Tensor, shape: tuple[int, ...], p: float, training: bool, inplace: bool
+) -> Tensor:
+    if not (_probability(p) and training and _switch.on):
+        return input
+    if not input.is_floating_point():
+        raise RuntimeError(f"dropout needs floating point, got {input.dtype}. Use float().")
+    mask = wrap(dispatch(dropout_mask, shape, input._array.dtype, float(p)))
+    return input.mul_(mask) if inplace else input * mask
+
+
+def _probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout's probability must be between 0 and 1, got {p}")
+    return p
+
+
+class _Dropout(Module):
+    _shown = ("p", "inplace")
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        self.p, self.inplace = _probability(p), inplace
+
+
+class Dropout(_Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(_Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout2d(input, self.p, self.training, self.inplace)

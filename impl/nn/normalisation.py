@@ -1,0 +1,184 @@
+"""Batch and layer normalisation."""
+
+from typing import ClassVar
+
+from impl import dtypes
+from impl.autograd.methods.operands import Operand, floats_of
+from impl.autograd.mode import no_grad
+from impl.autograd.shapes import Dims, Sizes, as_shape
+from impl.autograd.tensor import Tensor, apply
+from impl.creation import ones, tensor, zeros
+from impl.devices import Device
+from impl.nn import init
+from impl.nn.module import Module, Parameter
+from impl.ops import normalisation
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Operand = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """input (N, C, ...) and the others (C,). Training updates the running statistics in place."""
+    per_channel = (running_mean, running_var, weight, bias)
+    shape = floats_of("batch_norm", input, *per_channel).shape
+    if shape == (0,):  # torch's empty tensor passes through any layer
+        return input.clone()
+    if len(shape) < 2 or any(each is not None and each.shape != shape[1:2] for each in per_channel):
+        raise RuntimeError(f"batch_norm: input of shape {shape} does not fit the layer's channels")
+    spread = (shape[1], *[1] * len(shape[2:]))
+    count = input.numel() // max(1, shape[1])
+    if not training:
+        if running_mean is None or running_var is None:
+            raise RuntimeError("batch_norm needs running_mean and running_var outside training")
+        centred = input.contiguous() - running_mean.view(spread)
+        result = centred * (running_var + eps).rsqrt().view(spread)
+    elif count == 1:
+        raise ValueError(f"batch_norm needs more than 1 value per channel to train, got {shape}")
+    elif count == 0:  # a rank with no sample: nothing to learn from
+        result = input.clone()
+    else:
+        result, mean, variance = _standardised(input, (0, *range(2, len(shape))), eps)
+        with no_grad():
+            if running_mean is not None:
+                running_mean.lerp_(mean.view(-1), momentum)
+            if running_var is not None:
+                running_var.lerp_(variance.view(-1) * (count / (count - 1)), momentum)
+    return _affine(result, weight, bias, spread)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sizes,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    shape, last = floats_of("layer_norm", input, weight, bias).shape, as_shape((normalized_shape,))
+    if not last or shape[-len(last) :] != last:
+        raise RuntimeError(f"layer_norm: input of shape {shape} does not end in {last}")
+    if any(each is not None and each.shape != last for each in (weight, bias)):
+        raise RuntimeError(f"layer_norm: weight and bias must be of shape {last}")
+    result, _, _ = _standardised(input, tuple(range(len(shape) - len(last), len(shape))), eps)
+    return _affine(result, weight, bias, last)
+
+
+def normalize(input: Tensor, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
+    return input / input.norm(p, dim, True).clamp(min=eps)
+
+
+def _standardised(input: Tensor, dims: tuple[int, ...], eps: float) -> tuple[Tensor, ...]:
+    """With the mean and the variance that it took, which have no gradient."""
+    values = input.detach()
+    mean = values.mean(dims, True)
+    variance = (values - mean).square().mean(dims, True)
+    scale = (variance + eps).rsqrt()
+    return apply(normalisation.standardise, input, mean, scale, dims), mean, variance
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sizes) -> Tensor:
+    x = x if weight is None else x * weight.view(shape)
+    return x if bias is None else x + bias.view(shape)
+
+
+class _Norm(Module):
+    """Has a weight that starts at one and a bias that starts at zero, unless they are None."""
+
+    weight: Parameter | None
+    bias: Parameter | None
+
+    def reset_parameters(self) -> None:
+        for parameter, value in ((self.weight, 1), (self.bias, 0)):
+            if parameter is not None:
+                init.constant_(parameter, value)
+
+
+class _BatchNorm(_Norm):
+    _ndims: ClassVar[tuple[int, ...]]  # that an input may have
+    _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Device = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        """With `momentum=None`, the running statistics are plain means over the batches."""
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        zero = zeros(num_features, device=device, dtype=dtype)
+        self.weight = Parameter(zero + 1) if affine else None
+        self.bias = Parameter(zero.clone()) if affine else None
+        buffers = {"running_mean": zero, "running_var": zero + 1, "num_batches_tracked": tensor(0)}
+        for name, start in buffers.items():
+            self.register_buffer(name, start if track_running_stats else None)
+
+    def reset_running_stats(self) -> None:
+        if self.track_running_stats:
+            self.running_mean.zero_()
+            self.running_var.fill_(1)
+            self.num_batches_tracked.zero_()
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        super().reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim not in self._ndims:
+            expected = " or ".join(map(str, self._ndims))
+            raise ValueError(
+                f"{type(self).__name__} takes {expected} dimensions, not {input.shape}"
+            )
+        momentum: Operand = self.momentum or 0
+        if self.training and self.track_running_stats:
+            self.num_batches_tracked += 1
+            if self.momentum is None:
+                momentum = 1 / self.num_batches_tracked.double()
+        untracked = self.training and not self.track_running_stats
+        mean, variance = (None, None) if untracked else (self.running_mean, self.running_var)
+        from_batch = self.training or mean is None
+        return batch_norm(
+            input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps
+        )
+
+
+class BatchNorm1d(_BatchNorm):
+    _ndims = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    _ndims = (4,)
+
+
+class LayerNorm(_Norm):
+    _shown = ("normalized_shape", "eps", "elementwise_affine")
+
+    def __init__(
+        self,
+        normalized_shape: Sizes,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Device = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        self.normalized_shape = as_shape((normalized_shape,))
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        one = ones(self.normalized_shape, device=device, dtype=dtype)
+        self.weight = Parameter(one) if elementwise_affine else None
+        self.bias = Parameter(one - 1) if elementwise_affine and bias else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)

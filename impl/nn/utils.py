@@ -1,0 +1,5 @@
+"""Gradient clipping, where torch programs look for it."""
+
+from impl.nn.clipping import clip_grad_norm_, clip_grad_value_
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_"]

@@ -1,0 +1,113 @@
+"""Activations."""
+
+import math
+
+import numpy as np
+
+from impl import backend
+from impl.backend import Array
+from impl.ops.op import op
+from impl.ops.reductions import sum_over
+
+_GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715  # of the tanh approximation
+
+
+@op()
+def relu(a: Array, out: Array | None = None) -> Array:
+    return backend.of(a).relu(a, out)
+
+
+@relu.gradient("a")
+def _(grad: Array, result: Array, out: Array | None = None) -> Array:
+    return backend.of(grad).relu_gradient(grad, result, out)
+
+
+@op()
+def leaky_relu(a: Array, slope: float) -> Array:
+    return np.where(a > 0, a, a * slope)
+
+
+@leaky_relu.gradient("a")
+def _(grad: Array, a: Array, slope: float) -> Array:
+    return np.where(a > 0, grad, grad * slope)
+
+
+@op()
+def tanh(a: Array) -> Array:
+    return np.tanh(a)
+
+
+@tanh.gradient("a")
+def _(grad: Array, result: Array) -> Array:
+    return grad * (1 - result * result)
+
+
+@op()
+def sigmoid(a: Array) -> Array:
+    return 1 / (1 + np.exp(-a))
+
+
+@sigmoid.gradient("a")
+def _(grad: Array, result: Array) -> Array:
+    return grad * (1 - result) * result
+
+
+@op()
+def log_sigmoid(a: Array) -> Array:
+    return np.minimum(a, 0) - np.log1p(np.exp(-np.abs(a)))
+
+
+@log_sigmoid.gradient("a")
+def _(grad: Array, a: Array) -> Array:
+    return grad / (1 + np.exp(a))
+
+
+@op(extras=("cdf",))
+def gelu(a: Array) -> tuple[Array, Array]:
+    cdf = 0.5 + 0.5 * backend.of(a).erf(np.asanyarray(a * math.sqrt(0.5)))
+    return np.asanyarray(a * cdf), cdf
+
+
+@gelu.gradient("a")
+def _(grad: Array, a: Array, cdf: Array) -> Array:
+    return grad * (cdf + a * np.exp(-0.5 * a * a) / math.sqrt(2 * math.pi))
+
+
+@op(extras=("gate",))
+def gelu_tanh(a: Array) -> tuple[Array, Array]:
+    gate = np.tanh(_GELU_SCALE * (a + _GELU_CUBIC * a * a * a))
+    return np.asanyarray(0.5 * a * (1 + gate)), gate
+
+
+@gelu_tanh.gradient("a")
+def _(grad: Array, a: Array, gate: Array) -> Array:
+    inner_slope = _GELU_SCALE * (1 + 3 * _GELU_CUBIC * a * a)
+    return grad * 0.5 * (1 + gate + a * (1 - gate * gate) * inner_slope)
+
+
+@op()
+def softmax(a: Array, dim: int) -> Array:
+    powers = np.exp(_below_peak(a, dim))
+    powers /= sum_over(powers, (dim,), True)
+    return powers
+
+
+@softmax.gradient("a")
+def _(grad: Array, result: Array, dim: int) -> Array:
+    return (grad - sum_over(grad * result, (dim,), True)) * result
+
+
+@op()
+def log_softmax(a: Array, dim: int) -> Array:
+    shifted = _below_peak(a, dim)
+    shifted -= np.log(sum_over(np.exp(shifted), (dim,), True))
+    return shifted
+
+
+@log_softmax.gradient("a")
+def _(grad: Array, result: Array, dim: int) -> Array:
+    return grad - np.exp(result) * sum_over(grad, (dim,), True)
+
+
+def _below_peak(a: Array, dim: int) -> Array:
+    return np.subtract(a, a.max(dim, keepdims=True) if a.size else 0, order="C")

@@ -1,0 +1,90 @@
+"""Ops that read or write the elements that integer arrays name."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from impl import backend
+from impl.backend import Array
+from impl.ops.op import Shape, op, without_gradient
+
+
+@op()
+def take(a: Array, rows: Array, out: Array | None = None) -> Array:
+    return a.take(rows, 0, out)
+
+
+@take.gradient("a")
+def _sum_by_row(grad: Array, a_shape: Shape, rows: Array) -> Array:
+    table = np.zeros_like(grad, shape=(a_shape[0], math.prod(a_shape[1:])), order="C")
+    values = np.ascontiguousarray(grad).reshape(rows.size, table.shape[1])
+    backend.of(grad).add_rows_at(table, rows.ravel(), values)
+    return table.reshape(a_shape)
+
+
+@op()
+def embedding(table: Array, rows: Array, padding_row: int | None) -> Array:
+    require_within(rows, len(table), "embedding: index")
+    return table.take(rows, 0)
+
+
+@embedding.gradient("table")
+def _(grad: Array, table_shape: Shape, rows: Array, padding_row: int | None) -> Array:
+    table = _sum_by_row(grad, table_shape, rows)
+    if padding_row is not None:
+        table[padding_row] = 0
+    return table
+
+
+@op()
+def index(a: Array, dims: Shape, *indices: Array) -> Array:
+    """Advanced indexing, with one array for each of `dims`."""
+    return np.asanyarray(a[key_of(dims, indices)], order="C")
+
+
+@index.gradient("a")
+def _(grad: Array, a_shape: Shape, dims: Shape, *indices: Array) -> Array:
+    whole = np.zeros_like(grad, shape=a_shape, order="C")
+    np.add.at(whole, key_of(dims, indices), grad)
+    return whole
+
+
+@op()
+def put(a: Array, values: Array, accumulate: bool, dims: Shape, *indices: Array) -> Array:
+    """A copy of `a` with `values` written or added to `index(a, dims, *indices)`."""
+    result = a.copy()
+    put_into(result, values, accumulate, dims, *indices)
+    return result
+
+
+@put.gradient("a")
+def _(grad: Array, accumulate: bool, dims: Shape, *indices: Array) -> Array:
+    return grad if accumulate else put.forward(grad, 0, False, dims, *indices)
+
+
+@put.gradient("values")
+def _(grad: Array, dims: Shape, *indices: Array) -> Array:
+    return grad[key_of(dims, indices)]
+
+
+def put_into(a: Array, values: Array, accumulate: bool, dims: Shape, *indices: Array) -> None:
+    if accumulate:
+        np.add.at(a, key_of(dims, indices), values)
+    else:
+        a[key_of(dims, indices)] = values
+
+
+def key_of(dims: Shape, indices: tuple[Array, ...]) -> tuple[Any, ...]:
+    by_dim = dict(zip(dims, indices, strict=True))
+    return tuple(by_dim.get(dim, slice(None)) for dim in range(dims[-1] + 1))
+
+
+def require_within(indices: Array, size: int, role: str) -> None:
+    """For the ops in which, as in torch, a negative index does not count from the end."""
+    if indices.size and not 0 <= indices.min() <= indices.max() < size:
+        stray = indices[(indices < 0) | (indices >= size)].flat[0]
+        raise IndexError(f"{role} {stray} is out of bounds: expected 0 to {size - 1}")
+
+
+nonzero = without_gradient("nonzero", np.argwhere)

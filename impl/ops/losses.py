@@ -1,0 +1,38 @@
+"""The losses that are single ops. `nn/losses.py` composes the others."""
+
+import numpy as np
+
+from impl import backend
+from impl.backend import Array
+from impl.ops.op import op
+
+
+@op(extras=("slope",))
+def cross_entropy(
+    logits: Array, target: Array, ignore_index: int, reduction: str
+) -> tuple[Array, Array]:
+    """logits (N, C) and target (N,). `slope` (N, C) is the derivative of the result."""
+    return backend.of(logits).cross_entropy(logits, target, ignore_index, reduction)
+
+
+@cross_entropy.gradient("logits")
+def _(grad: Array, slope: Array, out: Array | None = None) -> Array:
+    return np.multiply(slope, grad[:, None] if grad.ndim else grad, out)
+
+
+@op()
+def binary_cross_entropy(p: Array, target: Array) -> Array:
+    """The floors, here and in the gradient, are torch's."""
+    if not all(((each >= 0) & (each <= 1)).all() for each in (p, target)):
+        raise RuntimeError("binary_cross_entropy takes inputs and targets between 0 and 1")
+    return (target - 1) * np.maximum(np.log1p(-p), -100) - target * np.maximum(np.log(p), -100)
+
+
+@binary_cross_entropy.gradient("p")
+def _(grad: Array, p: Array, target: Array) -> Array:
+    return grad * (p - target) / np.maximum((1 - p) * p, 1e-12)
+
+
+@binary_cross_entropy.gradient("target")
+def _(grad: Array, p: Array) -> Array:
+    return -grad * np.log(p / (1 - p))

@@ -1,0 +1,218 @@
+"""torch's own samples, for each op in its `op_db` that `impl` has under the same name."""
+
+import functools
+import itertools
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+
+import impl
+
+# Arguments that we refuse. Each refusal must name its argument, and so must the docs.
+UNSUPPORTED = {
+    "arange": ["dtype"],
+    "linspace": ["dtype"],
+    "repeat_interleave": ["output_size"],
+    "scatter": ["reduce"],
+    "einsum": ["diagonal"],
+    "norm": ["p"],
+    "round": ["decimals"],
+    "nn.functional.normalize": ["p"],
+    "nn.functional.embedding": ["max_norm", "scale_grad_by_freq", "sparse"],
+    "nn.functional.scaled_dot_product_attention": ["enable_gqa"],
+}
+RANDOM = re.compile(r"rand|empty|bernoulli|multinomial")
+ADAPTERS = {  # where op_db calls a function in another way than its signature
+    "T": lambda x: x.T,
+    "mT": lambda x: x.mT,
+    "where": lambda x, *args: x.where(*args),
+    "einsum": lambda tensors, equation: impl.einsum(equation, tensors),
+    "zero_": lambda x: x.clone().zero_(),
+    "nn.functional.embedding": lambda weight, rows, **options: impl.nn.functional.embedding(
+        rows, weight, **options
+    ),
+}
+
+
+def ours(name):
+    if name in ADAPTERS:
+        return ADAPTERS[name]
+    if name.startswith("nn.functional."):
+        return getattr(impl.nn.functional, name.removeprefix("nn.functional."), None)
+    function = getattr(impl, name, None)
+    return function if callable(function) else getattr(impl.Tensor, name, None)
+
+
+OPS = {op.formatted_name: op for op in op_db if ours(op.name) and op.supported_dtypes("cpu")}
+REQUIRED = """
+    add sub mul div neg pow exp log sqrt abs tanh sigmoid clamp maximum minimum where sum mean var
+    std max min amax amin argmax logsumexp matmul reshape view permute transpose flatten squeeze
+    unsqueeze expand cat stack split chunk gather softmax log_softmax __getitem__ masked_fill tril
+    conv2d avg_pool2d max_pool2d batch_norm layer_norm embedding dropout relu leaky_relu gelu pad
+    linear cross_entropy nll_loss mse_loss binary_cross_entropy_with_logits
+""".split()  # noqa: SIM905
+
+
+def cases(*dtypes, names=OPS):
+    pairs = itertools.product(names, dtypes)
+    valid = [(name, dtype) for name, dtype in pairs if OPS[name].supports_dtype(dtype, "cpu")]
+    return pytest.mark.parametrize(("name", "dtype"), valid, ids=str)
+
+
+def translate(value, made, reversed_layout):
+    """The same arguments for `impl`. `made` collects each pair of tensors."""
+    if isinstance(value, torch.Tensor):
+        if value not in made:
+            array = value.detach().numpy().copy("F" if reversed_layout else "C")
+            made[value] = impl.from_numpy(array).requires_grad_(value.requires_grad)
+        return made[value]
+    if isinstance(value, torch.dtype):
+        return getattr(impl, str(value).removeprefix("torch."))
+    if isinstance(value, torch.device):
+        return str(value)
+    if isinstance(value, dict):
+        return {key: translate(each, made, reversed_layout) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        items = [translate(each, made, reversed_layout) for each in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def leaves(value, reversed_layout):
+    """Fresh leaves in place of a sample's tensors, some of which have a history or are shared."""
+    if isinstance(value, torch.Tensor):
+        array = value.detach().numpy().copy("F" if reversed_layout else "C")
+        return torch.from_numpy(array).requires_grad_(value.requires_grad)
+    if isinstance(value, dict):
+        return {key: leaves(each, reversed_layout) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(leaves(each, reversed_layout) for each in value)
+    return value
+
+
+def assert_same(actual, expected):
+    """Within torch's own default tolerances, or ten times those for sums of many products."""
+    rtol, atol = {"float16": (1e-3, 1e-5), "float32": (1.3e-5, 1e-4)}.get(
+        str(expected.dtype).removeprefix("torch."), (1e-7, 1e-7)
+    )
+    np.testing.assert_allclose(
+        actual.detach().numpy(), expected.detach().numpy(), rtol, atol, strict=True
+    )
+
+
+def is_random(op, sample):
+    kwargs = sample.kwargs
+    drops = "dropout" in op.name and kwargs.get("training", True) and 0 < kwargs.get("p", 0.5) < 1
+    return RANDOM.search(op.name) or drops or kwargs.get("dropout_p")
+
+
+def run(op, sample, reversed_layout):
+    """Compare one sample. Returns False if we refuse it, as we may."""
+    args, kwargs = leaves(((sample.input, *sample.args), sample.kwargs), reversed_layout)
+    made = {}
+    our_args, our_kwargs = translate((args, kwargs), made, reversed_layout)
+    try:
+        expected = op(*args, **kwargs)
+    except RuntimeError:
+        assert reversed_layout
+        assert op.name in ("view", "view_as")  # of memory that is not contiguous
+        with pytest.raises(RuntimeError, match="not contiguous"):
+            ours(op.name)(*our_args, **our_kwargs)
+        return True
+    try:
+        actual = ours(op.name)(*our_args, **our_kwargs)
+    except (TypeError, NotImplementedError) as error:
+        refusable = ["memory_format", *UNSUPPORTED.get(op.name, ())]
+        if any(re.search(rf"\b{name}\b", str(error)) for name in refusable):
+            return False
+        raise
+    if not isinstance(expected, torch.Tensor | tuple | list):
+        assert (type(actual), actual) == (type(expected), expected)
+        return True
+
+    if isinstance(expected, torch.Tensor):
+        actual, expected = [actual], [expected]
+    random, roots, seeds = np.random.default_rng(0), [], []
+    for mine, theirs in zip(actual, expected, strict=True):
+        assert (mine.shape, str(mine.dtype)[5:]) == (theirs.shape, str(theirs.dtype)[6:])
+        if is_random(op, sample):
+            return True
+        assert_same(mine, theirs)
+        assert mine.requires_grad == theirs.requires_grad
+        assert mine.is_contiguous() or not theirs.is_contiguous()  # or `view` would fail on it
+        if theirs.requires_grad:
+            roots.append((mine, theirs))
+            seeds.append(
+                np.asarray(random.standard_normal(mine.shape), mine.numpy(force=True).dtype)
+            )
+    for side, fw in enumerate((impl, torch) if roots else ()):
+        fw.autograd.backward([each[side] for each in roots], [fw.tensor(each) for each in seeds])
+    for theirs, mine in made.items():
+        assert_same(mine, theirs)  # inputs change in the same way, or not at all
+        if theirs.grad is not None or mine.grad is not None:
+            assert_same(
+                impl.zeros_like(mine) if mine.grad is None else mine.grad,
+                torch.zeros_like(theirs) if theirs.grad is None else theirs.grad,
+            )
+    return True
+
+
+@functools.cache
+def outcomes(name, dtype=torch.float32, reversed_layout=False):
+    op, ran = OPS[name], []
+    differentiable = op.supports_autograd and dtype in (torch.float32, torch.float64)
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        for sample in op.sample_inputs("cpu", dtype, requires_grad=differentiable):
+            try:
+                ran.append(run(op, sample, reversed_layout))
+            except Exception as error:
+                error.add_note(sample.summary())
+                raise
+    return ran
+
+
+@cases(torch.float32)
+def test_values_and_gradients_match(name, dtype):
+    assert outcomes(name, dtype)
+
+
+# torch's own nll_loss cannot run backward on such memory.
+@cases(torch.float64, names=[name for name in OPS if "nll_loss" not in name])
+def test_column_major_memory_matches(name, dtype):
+    assert outcomes(name, dtype, reversed_layout=True)
+
+
+# Layers take only floating point, and torch leaves the order of ties open.
+@cases(
+    torch.bool,
+    torch.uint8,
+    torch.int32,
+    names=[n for n in OPS if not re.search("nn_|sort|topk", n)],
+)
+def test_integers_and_bools_match(name, dtype):
+    assert outcomes(name, dtype)
+
+
+@cases(
+    torch.float16, names=["to", "cat", "__getitem__", "add", "mul", "div_no_rounding_mode", "mean"]
+)
+def test_float16_is_stored_and_computed_with_as_in_torch(name, dtype):
+    assert outcomes(name, dtype)
+
+
+def test_nearly_all_samples_run_and_the_docs_name_the_rest():
+    required = [n for n, op in OPS.items() if op.name.removeprefix("nn.functional.") in REQUIRED]
+    assert len({OPS[name].name for name in required}) == len(REQUIRED)
+    ran = [each for name in required for each in outcomes(name, torch.float32)]
+    assert len(ran) > 2100
+    assert sum(ran) > 0.99 * len(ran)
+    manual = (Path(__file__).parents[2] / "docs" / "framework.md").read_text()
+    for name, arguments in UNSUPPORTED.items():
+        rows = [row for row in manual.splitlines() if f"`{name.rpartition('.')[2]}`" in row]
+        assert any(all(argument in row for argument in arguments) for row in rows), name
