@@ -1,6 +1,9 @@
 """rankwise's framework: PyTorch's names and numbers, on NumPy, across Dask workers."""
 
-from impl import autograd, cuda, nn, optim
+import importlib
+from typing import Any
+
+from impl import autograd, cuda, data, nn, optim
 from impl.autograd.methods.arithmetic import (
     add,
     addcdiv,
@@ -193,6 +196,7 @@ __all__ = [
     "cos",
     "cuda",
     "cumsum",
+    "data",
     "device",
     "div",
     "dot",
@@ -319,3 +323,9 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("distributed", "utils"):  # `import torch` brings these along; we load them on use
+        return importlib.import_module(f"impl.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,16 +5,20 @@ import pytest
 import torch
 from hypothesis import given, strategies as st
 
-from impl.data import images
+import impl
+from impl.data import bundled
 from impl.data.order import batches, epoch_order, share
 
 
 def test_mnist_is_whole_and_standardised(mnist):
-    assert mnist.train.pixels.shape == (60_000, 1, 28, 28)
-    assert mnist.test.pixels.shape == (10_000, 1, 28, 28)
+    assert mnist.train.inputs.shape == (60_000, 1, 28, 28)
+    assert mnist.test.inputs.shape == (10_000, 1, 28, 28)
     assert mnist.train.labels[:5].tolist() == [5, 0, 4, 1, 9]
-    inputs = mnist.standardise(mnist.train.pixels)
-    assert inputs.dtype == np.float32
+    inputs, labels = (each.numpy() for each in impl.data.mnist()[0].tensors)
+    assert (inputs.dtype, labels.dtype) == (np.float32, np.int64)
+    np.testing.assert_allclose(
+        inputs[0], (mnist.train.inputs[0] / 255 - 0.1307) / 0.3081, atol=1e-6
+    )
     assert (inputs.mean(), inputs.std()) == pytest.approx((0, 1), abs=1e-3)
 
 
@@ -24,9 +28,9 @@ def test_a_damaged_install_is_an_error(content, tmp_path, monkeypatch):
     folder.mkdir(parents=True)
     if content:
         (folder / "train-images-idx3-ubyte.gz").write_bytes(content)
-    monkeypatch.setattr(images.resources, "files", lambda package: tmp_path)
-    with pytest.raises(images.DataError, match=r"train-images.*Reinstall"):
-        images.load_mnist()
+    monkeypatch.setattr(bundled.resources, "files", lambda package: tmp_path)
+    with pytest.raises(bundled.DataError, match=r"train-images.*Reinstall"):
+        bundled.load_mnist.__wrapped__()
 
 
 @given(st.integers(1, 200), st.integers(1, 70), st.integers(1, 9))

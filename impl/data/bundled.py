@@ -1,0 +1,42 @@
+"""The MNIST that ships inside the package."""
+
+import functools
+import gzip
+import hashlib
+import zlib
+from importlib import resources
+
+import numpy as np
+
+from impl.data.labelled import DataError, LabelledData, Split
+
+# Of the decompressed files, which equal the originals.
+_MD5 = {
+    "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",
+    "train-labels-idx1-ubyte": "a25bea736e30d166cdddb491f175f624",
+    "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
+    "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
+}
+
+
+@functools.cache
+def load_mnist() -> LabelledData:
+    digest = hashlib.sha256("".join(_MD5.values()).encode()).hexdigest()
+    return LabelledData(_split("train"), _split("t10k"), 10, 0.1307 * 255, 0.3081 * 255, digest)
+
+
+def _split(prefix: str) -> Split:
+    pixels = np.frombuffer(_read(f"{prefix}-images-idx3-ubyte"), np.uint8, offset=16)
+    labels = np.frombuffer(_read(f"{prefix}-labels-idx1-ubyte"), np.uint8, offset=8)
+    return Split(pixels.reshape(-1, 1, 28, 28), labels.astype(np.int64))
+
+
+def _read(name: str) -> bytes:
+    file = resources.files("impl.data") / "files" / "mnist" / f"{name}.gz"
+    try:
+        content = gzip.decompress(file.read_bytes())
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(file, f"it cannot be read: {error}. Reinstall rankwise.") from None
+    if hashlib.md5(content, usedforsecurity=False).hexdigest() != _MD5[name]:
+        raise DataError(file, "it is not the original MNIST file. Reinstall rankwise.")
+    return content

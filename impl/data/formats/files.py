@@ -1,0 +1,105 @@
+"""What the readers share: opening a file, reading an array of a claimed size, and finding parts."""
+
+import gzip
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from impl.backend import Array
+from impl.data.labelled import DataError
+
+_BLOCK = 2**20
+_MAX_LAYERS = 2  # of gzip: a server or a browser may have added one
+_IMPOSTORS = {
+    rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|head|body|\?xml|!--)": (
+        "it is an HTML page, not data. The download failed; fetch the file again."
+    ),
+    rb"version https://git-lfs": "it is a Git LFS pointer, not data. Run git lfs pull.",
+    rb"\x80[\x02-\x05]": "it is a pickle, which could run code. Save the data with numpy.savez.",
+    rb"\x93NUMPY": "it is a single array. Save samples and labels together with numpy.savez.",
+    rb"\Z": "it is empty. Fetch or save it again.",
+}
+
+
+@contextmanager
+def opened(file: Path) -> Iterator[Any]:
+    """The file's bytes, decompressed if they are gzip. Damage found while reading is explained."""
+    if file.exists() and not file.is_file():
+        raise DataError(file, "it is not a regular file.")
+    try:
+        with ExitStack() as stack:
+            stream: Any = stack.enter_context(file.open("rb"))
+            for _ in range(_MAX_LAYERS):
+                if _start_of(stream).startswith(b"\x1f\x8b"):
+                    stream = stack.enter_context(gzip.GzipFile(mode="rb", fileobj=stream))
+            start = _start_of(stream)
+            for pattern, problem in _IMPOSTORS.items():
+                if re.match(pattern, start):
+                    raise DataError(file, problem)
+            yield stream
+    except EOFError:
+        raise DataError(file, "it is truncated. Fetch or copy it again.") from None
+    except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(file, f"it is truncated or damaged ({error}). Fetch it again.") from None
+
+
+def read_array(stream: Any, shape: tuple[int, ...], dtype: np.dtype[Any], where: object) -> Array:
+    """The rest of the stream, which is measured first, so that a false header takes no memory."""
+    start, claimed, held = stream.tell(), math.prod(shape) * dtype.itemsize, 0
+    while held <= claimed and (block := stream.read(_BLOCK)):
+        held += len(block)
+    if held != claimed or min(shape, default=0) < 1:
+        amount = f"only {held}. It is truncated" if held < claimed else "more. It is damaged"
+        raise DataError(
+            where,
+            f"its header claims {claimed} bytes for shape {shape}"
+            + (f", but it holds {amount}; fetch it again." if held != claimed else ": no samples."),
+        )
+    stream.seek(start)
+    content = np.empty(claimed, np.uint8)
+    for first in range(0, claimed, _BLOCK):
+        content[first : first + _BLOCK] = np.frombuffer(stream.read(_BLOCK), np.uint8)
+    return content.view(dtype).reshape(shape)
+
+
+def train_and_test(files: list[Path]) -> tuple[Path, Path | None]:
+    """Of files of one kind, those that their names mark as the two parts."""
+    distinct = without_copies(files)
+    train = [each for each in distinct if re.search("train", each.name, re.IGNORECASE)]
+    test = [each for each in distinct if re.search("test|t10k", each.name, re.IGNORECASE)]
+    test = [each for each in test if each not in train]
+    if len(distinct) == 1 and not test:
+        return distinct[0], None
+    if len(train) != 1 or len(test) > 1:
+        raise DataError(
+            files[0].parent,
+            f'it needs one file with "train" in its name and at most one with "test", but has '
+            f"{', '.join(each.name for each in distinct[:8])}. Rename or move some, or give the "
+            "path of one file.",
+        )
+    return train[0], test[0] if test else None
+
+
+def without_copies(files: list[Path]) -> list[Path]:
+    """An archive often lies beside what was unpacked from it, under much the same name."""
+    by_name: dict[str, Path] = {}
+    for file in sorted(files, key=lambda each: len(each.name)):
+        by_name.setdefault(plain_name(file), file)
+    return list(by_name.values())
+
+
+def plain_name(file: Path) -> str:
+    return re.sub(r"[._]", "-", file.name.lower().removesuffix(".gz"))
+
+
+def _start_of(stream: Any) -> bytes:
+    start = stream.read(256)
+    stream.seek(0)
+    return start

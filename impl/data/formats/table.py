@@ -1,0 +1,141 @@
+"""CSV files with a sample on each line, as programs and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from impl.backend import Array
+from impl.data.formats.columns import Layout, find_layout, is_number
+from impl.data.formats.files import opened
+from impl.data.labelled import DataError, Part, narrowed
+
+NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
+_HEAD_LINES = 30  # from which the layout is worked out
+_CHUNK_VALUES = 2**19  # parsed at once
+
+Lines = list[tuple[int, str]]  # with their numbers
+
+
+def read(train_file: Path, test_file: Path | None) -> tuple[Part, Part | None]:
+    train, layout = _read(train_file)
+    if test_file is None:
+        return train, None
+    test, other = _read(test_file)
+    if len(other.features) == len(layout.features) - 1:
+        raise DataError(
+            test_file,
+            f"it has one column less than {train_file.name}, so it seems to have no labels. Add "
+            "them, or give the path of the training file to hold out a part of it.",
+        )
+    if layout.names and other.names:
+        for ours, theirs in zip(layout.features, other.features, strict=False):
+            if layout.names[ours] != other.names[theirs]:
+                raise DataError(
+                    test_file,
+                    f"its {other.column(theirs)} stands where {train_file.name} has "
+                    f"{layout.names[ours]!r}. Give both the same columns.",
+                )
+    return train, test
+
+
+def _read(file: Path) -> tuple[Part, Layout]:
+    with opened(file) as stream:
+        lines = _filled_lines(stream)
+        head = list(itertools.islice(lines, _HEAD_LINES))
+        try:
+            layout = find_layout([text for _, text in head], file)
+            parser, body = _Parser(file, layout), itertools.chain(head[layout.start :], lines)
+            chunks = []
+            while chunk := list(itertools.islice(body, 1 + _CHUNK_VALUES // layout.width)):
+                chunks.append(parser.parse(chunk))
+        except csv.Error as error:
+            raise DataError(file, f"it is not a CSV file ({error}). Save it as one.") from None
+    if not chunks:
+        raise DataError(file, "it has no samples. Give one on each line below the header.")
+    inputs, codes, numbers = map(np.concatenate, zip(*chunks, strict=True))
+    return Part(inputs, parser.labels(codes, numbers), file, file, numbers), layout
+
+
+def _filled_lines(stream: Any) -> Iterator[tuple[int, str]]:
+    start = stream.read(2)
+    stream.seek(0)
+    encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    # Only names can be in another encoding, and escapes keep them apart.
+    for number, line in enumerate(io.TextIOWrapper(stream, encoding, "backslashreplace"), 1):
+        if line.strip(' \t\n,;|"\x1a'):
+            yield number, line
+
+
+class _Parser:
+    def __init__(self, file: Path, layout: Layout) -> None:
+        self._file, self._layout = file, layout
+        self._codes: dict[str, int] = {}  # a number for each label as it is written
+        unused = set(range(layout.width)) - {layout.label, *layout.features}
+        self._converters: Any = dict.fromkeys(unused, len) | {layout.label: self._code}
+
+    def parse(self, chunk: Lines) -> tuple[Array, Array, Array]:
+        """The lines' inputs, label codes and numbers."""
+        layout, numbers = self._layout, np.array([number for number, _ in chunk])
+        texts = [text.rstrip(f"\n {layout.delimiter}") for _, text in chunk]
+        if layout.delimiter != ",":
+            texts = [text.replace(",", ".") for text in texts]
+        try:
+            values = np.loadtxt(
+                texts, "f4", None, layout.delimiter, self._converters, ndmin=2, quotechar='"'
+            )
+        except ValueError:
+            values = np.empty((0, 0))
+        if values.shape != (len(chunk), layout.width) or values[:, list(layout.empty)].any():
+            # Slowly, to mend or name what is odd.
+            values = np.array([self._values(*each) for each in chunk], np.float32)
+        return narrowed(values[:, layout.features]), values[:, layout.label].astype(int), numbers
+
+    def labels(self, codes: Array, lines: Array) -> Array:
+        """Numbers if most labels are, and otherwise names."""
+        texts = np.array(list(self._codes))
+        numeric = np.array([is_number(each) for each in self._codes])
+        as_numbers = numeric[codes].mean() > 0.5
+        faulty = (~numeric if as_numbers else texts == "")[codes]
+        if faulty.any():
+            text = texts[codes[faulty.argmax()]].item()
+            problem = f"the label {text[:40]!r} is not a number" if text else "it has no label"
+            raise DataError(f"{self._file}:{lines[faulty.argmax()]}", f"{problem}. Fix the line.")
+        return (np.strings.replace(texts, ",", ".").astype(float) if as_numbers else texts)[codes]
+
+    def _code(self, label: str) -> int:
+        name = unicodedata.normalize("NFC", label.strip().strip('"'))
+        return self._codes.setdefault(name, len(self._codes))
+
+    def _values(self, number: int, line: str) -> list[float]:
+        layout, where = self._layout, f"{self._file}:{number}"
+        cells = layout.cells(line)
+        if len(cells) != layout.width:
+            cause = (
+                "The file is truncated, or a value is missing"
+                if len(cells) < layout.width
+                else "Remove the extra ones"
+            )
+            raise DataError(where, f"it has {len(cells)} values, not {layout.width}. {cause}.")
+        if stray := [index for index in layout.empty if cells[index]]:
+            raise DataError(where, f"{layout.column(stray[0])} has a value, but is empty above.")
+        values = [0.0] * layout.width
+        values[layout.label] = self._code(cells[layout.label])
+        for index in layout.features:
+            cell = cells[index].strip('"')
+            if not is_number(cell):
+                found = f"holds {cell[:40]!r}, not a number" if cell else "is empty"
+                raise DataError(
+                    where,
+                    f"{layout.column(index)} {found}. Fix it, or if it holds the labels, name it "
+                    '"label".',
+                )
+            values[index] = float(cell.replace(",", "."))
+        return values

@@ -1,0 +1,237 @@
+"""A classification data set in memory: its checks, its hold-out and its standardisation."""
+
+import hashlib
+import math
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from impl.backend import Array
+
+HELD_OUT = 0.2  # of the samples, when there is no test part
+_HOLD_OUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same samples
+_MIN_IMAGE_SIDE = 8  # below it, a square number of features is a coincidence
+_CHUNK = 2**20  # values worked on at once, so that no temporary grows with the data
+
+
+class DataError(ValueError):
+    """A data file is missing or unfit. The message names the file, the cause and a remedy."""
+
+    def __init__(self, where: object, problem: str) -> None:
+        super().__init__(where, problem)
+
+    def __str__(self) -> str:
+        return ": ".join(map(str, self.args))
+
+
+@dataclass(frozen=True)
+class Part:
+    """Samples as a file has them."""
+
+    inputs: Array
+    labels: Array  # numbers or names
+    inputs_file: Path
+    labels_file: Path
+    lines: Array | None = None  # each sample's, in a text file
+
+    def place(self, file: Path, sample: int) -> str:
+        return f"{file}, sample {sample}" if self.lines is None else f"{file}:{self.lines[sample]}"
+
+
+@dataclass(frozen=True)
+class Split:
+    inputs: Array  # (N, C, H, W) or (N, F); uint8 if that holds them, for a small copy per worker
+    labels: Array  # int64 (N,)
+
+
+@dataclass(frozen=True)
+class LabelledData:
+    train: Split
+    test: Split
+    num_classes: int
+    mean: Array | float  # one for all the values, or one for each feature
+    std: Array | float
+    digest: str  # identifies the content
+    held_out: bool = False  # whether the test part was drawn from the training part
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.train.inputs.shape[1:]
+
+    def standardise(self, inputs: Array) -> Array:
+        """Stored values as the float32 inputs of a model."""
+        values = inputs.astype(np.float32)
+        values -= np.float32(self.mean)
+        values /= np.float32(self.std)
+        return values
+
+    def describe(self) -> str:
+        text = (
+            f"{len(self.train.labels)} training and {len(self.test.labels)} test samples of shape "
+            f"{self.input_shape}, in {self.num_classes} classes."
+        )
+        if self.held_out:
+            text += (
+                f" It has no test part, so {HELD_OUT:.0%} of its samples are a hold-out, drawn "
+                f"with seed {_HOLD_OUT_SEED}."
+            )
+        return text
+
+
+def assemble(train: Part, test: Part | None) -> LabelledData:
+    parts = [_checked(each) for each in (train, test) if each]
+    if parts[0].inputs.shape[1:] != parts[-1].inputs.shape[1:]:
+        raise DataError(
+            parts[1].inputs_file,
+            f"its samples have shape {parts[1].inputs.shape[1:]}, but those for training have "
+            f"{parts[0].inputs.shape[1:]}. Give parts of one data set.",
+        )
+    labels, num_classes = _classes(parts)
+    splits = [Split(part.inputs, each) for part, each in zip(parts, labels, strict=True)]
+    if test is None:
+        splits = _hold_out(splits[0])
+    digest = hashlib.sha256()
+    for array in (each for split in splits for each in (split.inputs, split.labels)):
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.data)
+    mean, std = _moments(splits[0].inputs)
+    return LabelledData(
+        splits[0], splits[1], num_classes, mean, std, digest.hexdigest(), test is None
+    )
+
+
+def narrowed(values: Array) -> Array:
+    """As uint8 if that loses nothing, and otherwise as float32."""
+    if values.dtype == np.uint8 or all((x.astype(np.uint8) == x).all() for x in _chunks(values)):
+        return np.ascontiguousarray(values, np.uint8)
+    return np.ascontiguousarray(values, np.float32)
+
+
+def is_image_size(features: int) -> bool:
+    side = math.isqrt(features)
+    return side >= _MIN_IMAGE_SIDE and side * side == features
+
+
+def _checked(part: Part) -> Part:
+    """With inputs in their final type and shape, and one label for each."""
+    inputs, labels = part.inputs, part.labels
+    if inputs.dtype.kind not in "biuf" or not 2 <= inputs.ndim <= 4 or not inputs.size:
+        raise DataError(
+            part.inputs_file,
+            f"it holds {inputs.dtype} of shape {inputs.shape}. Give numbers, with a row or an "
+            "image for each sample.",
+        )
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1)
+    if labels.ndim != 1 or labels.dtype.kind not in "biufSU":
+        raise DataError(
+            part.labels_file,
+            f"its labels are {labels.dtype} of shape {labels.shape}. Give one class per sample.",
+        )
+    if len(labels) != len(inputs):
+        raise DataError(
+            part.labels_file,
+            f"it has {len(labels)} labels, but {part.inputs_file.name} has {len(inputs)} samples. "
+            "Give one label for each.",
+        )
+    inputs = narrowed(_channels_first(inputs))
+    if inputs.dtype.kind == "f" and not all(np.isfinite(each).all() for each in _chunks(inputs)):
+        sample = next(i for i, each in enumerate(inputs) if not np.isfinite(each).all())
+        kind = "NaN" if np.isnan(inputs[sample]).any() else "infinite, or too large for float32"
+        raise DataError(
+            part.place(part.inputs_file, sample), f"a value is {kind}. Fix or remove the sample."
+        )
+    return replace(part, inputs=inputs, labels=labels)
+
+
+def _channels_first(inputs: Array) -> Array:
+    if inputs.ndim == 2 and is_image_size(inputs.shape[1]):
+        side = math.isqrt(inputs.shape[1])
+        return inputs.reshape(-1, 1, side, side)
+    if inputs.ndim == 3:
+        return inputs[:, None]
+    if inputs.ndim == 4 and inputs.shape[3] <= 4 < inputs.shape[1]:  # as Keras has them
+        return inputs.transpose(0, 3, 1, 2)
+    return inputs
+
+
+def _classes(parts: list[Part]) -> tuple[list[Array], int]:
+    """Each part's labels as numbers from 0, and how many classes the training part has."""
+    known = np.unique(parts[0].labels)
+    if any(part.labels.dtype.kind in "SU" for part in parts):
+        known, names = np.sort(known.astype(str)), [part.labels.astype(str) for part in parts]
+        _refuse_respellings(parts[0], known.tolist())
+        _refuse(parts[-1], ~np.isin(names[-1], known), "is not among the training labels")
+        labels, count = [np.searchsorted(known, each) for each in names], len(known)
+    else:
+        for part in parts:
+            _refuse(part, ~(part.labels % 1 == 0), "is not a whole number, so it is no class")
+            _refuse(part, part.labels < 0, "is out of range: classes are counted from 0")
+        # Some classes may have no sample, but if most would, a label is wrong.
+        plausible = known < max(10, 2 * len(known))
+        count = int(known[plausible].max(initial=0)) + 1
+        span = f"the other training labels go up to {count - 1}" if plausible.any() else None
+        for part in parts:
+            _refuse(part, part.labels >= count, f"is out of range: {span or 'count from 0'}")
+        labels = [part.labels for part in parts]
+    if len(known) < 2:
+        raise DataError(
+            parts[0].labels_file,
+            f"it seems to have no labels: all are {_shown(known[0])}. {_remedy(parts[0])}",
+        )
+    return [each.astype(np.int64) for each in labels], count
+
+
+def _refuse(part: Part, faulty: Array, problem: str) -> None:
+    if faulty.any():
+        sample = int(faulty.argmax())
+        raise DataError(
+            part.place(part.labels_file, sample),
+            f"the label {_shown(part.labels[sample])} {problem}. {_remedy(part)}",
+        )
+
+
+def _refuse_respellings(part: Part, names: list[str]) -> None:
+    """Two classes that are probably one. Single letters may well differ by case alone."""
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).casefold().strip(" .")
+        if len(plain) > 1 and seen.setdefault(plain, name) != name:
+            problem = f"is also spelt {seen[plain]!r}"
+            _refuse(part, part.labels.astype(str) == name, problem)
+
+
+def _shown(label: np.generic) -> str:
+    return repr(label.item()).removesuffix(".0")[:40]
+
+
+def _remedy(part: Part) -> str:
+    if part.lines is None:
+        return "Fix the labels."
+    return 'Fix the labels, which go in the first column or in one named "label".'
+
+
+def _hold_out(whole: Split) -> list[Split]:
+    """Both parts are shuffled, since such a file is often sorted by class."""
+    order = np.random.default_rng(_HOLD_OUT_SEED).permutation(len(whole.labels))
+    test, train = np.split(order, [max(1, round(len(order) * HELD_OUT))])
+    return [Split(whole.inputs[rows], whole.labels[rows]) for rows in (train, test)]
+
+
+def _moments(inputs: Array) -> tuple[Array, Array]:
+    """Pixels share one scale. The columns of a table of measurements each have their own."""
+    axis = 0 if inputs.ndim == 2 and inputs.dtype != np.uint8 else None
+    mean = inputs.mean(axis, np.float64)
+    squares = sum(np.square(each - mean).sum(axis) for each in _chunks(inputs))
+    std = np.sqrt(squares / (inputs.size if axis is None else len(inputs)))
+    return mean, np.where(std > np.finfo(np.float32).tiny, std, 1)
+
+
+def _chunks(values: Array) -> Iterator[Array]:
+    rows = max(1, _CHUNK // math.prod(values.shape[1:]))
+    return (values[start : start + rows] for start in range(0, len(values), rows))

@@ -1,0 +1,112 @@
+"""DataLoader: samples in batches."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from impl import dtypes
+from impl.autograd.methods.joining import stack
+from impl.autograd.tensor import Tensor
+from impl.creation import as_tensor, randint, tensor
+from impl.data.datasets import IterableDataset, Subset, TensorDataset
+from impl.data.samplers import BatchSampler, RandomSampler, SequentialSampler
+from impl.generator import Generator, manual_seed
+
+T_co = TypeVar("T_co", covariant=True)
+
+_BATCHES_AHEAD = 2
+_END = object()
+
+
+class DataLoader(Generic[T_co]):
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        *,
+        generator: Generator | None = None,
+    ) -> None:
+        """With any `num_workers`, one thread prepares batches ahead.
+
+        `pin_memory` concerns only a GPU, as in torch.
+        """
+        orders = [bool(shuffle), sampler is not None, batch_sampler is not None]
+        is_stream = isinstance(dataset, IterableDataset)
+        if sum(orders) > (not is_stream):
+            raise ValueError(
+                "give only one of shuffle, sampler and batch_sampler, and none for an "
+                "IterableDataset"
+            )
+        if batch_sampler is not None and (batch_size != 1 or drop_last):
+            raise ValueError("batch_sampler takes the place of batch_size and drop_last")
+        if num_workers < 0:
+            raise ValueError(f"num_workers must be 0 or more, got {num_workers}")
+        if shuffle:
+            sampler = RandomSampler(dataset, generator=generator)
+        elif sampler is None:
+            sampler = dataset if is_stream else SequentialSampler(dataset)
+        if batch_sampler is None:
+            batch_sampler = BatchSampler(sampler, batch_size, drop_last)
+        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.batch_size, self.drop_last, self.num_workers = batch_size, drop_last, num_workers
+        self.collate_fn, self.generator = collate_fn or default_collate, generator
+
+    def __len__(self) -> int:
+        return len(self.batch_sampler)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = (self._fetch(keys) for keys in self.batch_sampler)
+        if not self.num_workers:
+            return batches
+        return _ahead(batches, randint(2**62, (), generator=self.generator).item())
+
+    def _fetch(self, keys: list[Any]) -> Any:
+        if isinstance(self.dataset, IterableDataset):
+            return self.collate_fn(keys)  # which are the samples themselves
+        source: Any = self.dataset
+        while type(source) is Subset:
+            keys, source = [source.indices[key] for key in keys], source.dataset
+        if type(source) is TensorDataset and self.collate_fn is default_collate:
+            rows = tensor(keys)  # all at once
+            return [each[rows] for each in source.tensors]
+        return self.collate_fn([source[key] for key in keys])
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Samples of one structure as one sample of that structure, with a batch for each number."""
+    first = batch[0]
+    if isinstance(first, str | bytes):
+        return batch
+    if isinstance(first, Tensor | np.ndarray | np.generic):
+        return stack([as_tensor(each) for each in batch])
+    if isinstance(first, int | float):
+        return tensor(batch, dtype=dtypes.float64 if isinstance(first, float) else None)
+    if isinstance(first, Mapping):
+        return {key: default_collate([each[key] for each in batch]) for key in first}
+    if not isinstance(first, Sequence):
+        raise TypeError(f"{type(first).__name__} cannot be put in a batch. Give a collate_fn.")
+    if any(len(each) != len(first) for each in batch):
+        raise RuntimeError("the samples of a batch differ in length. Give a collate_fn that pads.")
+    fields = [default_collate(each) for each in zip(*batch, strict=True)]
+    return getattr(first, "_make", list)(fields)
+
+
+def _ahead(batches: Iterator[Any], seed: int) -> Iterator[Any]:
+    """The thread has its own random stream, so its timing changes no draw."""
+    with ThreadPoolExecutor(1, "DataLoader", manual_seed, (seed,)) as thread:
+        coming = collections.deque(
+            thread.submit(next, batches, _END) for _ in range(_BATCHES_AHEAD)
+        )
+        while (batch := coming.popleft().result()) is not _END:
+            coming.append(thread.submit(next, batches, _END))
+            yield batch

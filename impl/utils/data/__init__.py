@@ -1,0 +1,5 @@
+"""The names of `impl.data`."""
+
+from impl.data import *  # noqa: F403
+from impl.data import __all__ as __all__
+from impl.utils.data import distributed as distributed
