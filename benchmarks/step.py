@@ -4,7 +4,7 @@ from threadpoolctl import threadpool_limits
 
 import impl
 from impl import models, nn
-from impl.data.images import load_mnist
+from impl.data.bundled import load_mnist
 
 
 class MLPStep:
@@ -14,7 +14,7 @@ class MLPStep:
     def setup(self, batch_size: int) -> None:
         self.limits = threadpool_limits(1)
         data = load_mnist()
-        self.inputs = impl.from_numpy(data.standardise(data.train.pixels[:batch_size]))
+        self.inputs = impl.from_numpy(data.standardise(data.train.inputs[:batch_size]))
         self.labels = impl.from_numpy(data.train.labels[:batch_size])
         impl.manual_seed(0)
         self.model = models.mlp(data.input_shape, data.num_classes, (128, 64))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from rich.console import Console
 
-from harness.errors import InputError
 from harness.experiment.plan import plan
 from harness.experiment.reading import Experiment
 from harness.progress import Progress
@@ -16,21 +15,16 @@ from harness.report.terminal import print_table
 from harness.results import ResultsWriter, read_results
 from harness.sweep import Sweep
 from harness.workers import Workers
-from impl.data.images import DataError, load_mnist
 
 
 def conduct(experiment: Experiment, folder: Path, command: str, started: float) -> int:
     """Returns the exit status. `started` is the command's start, by `time.perf_counter`."""
-    try:
-        data = load_mnist()
-    except DataError as error:
-        raise InputError("dataset", str(error)) from None
-    writer = ResultsWriter(folder, experiment, describe_environment(data), command)
+    writer = ResultsWriter(folder, experiment, describe_environment(experiment), command)
     groups = plan(experiment)
     console = Console(markup=False, highlight=False, emoji=False)
     try:
         with (
-            Workers(data, max(cell.workers for cell in experiment.cells)) as workers,
+            Workers(experiment.datasets, max(cell.workers for cell in experiment.cells)) as workers,
             Progress(console, [run for group in groups for run in group]) as progress,
         ):
             sweep = Sweep(workers, writer, progress)

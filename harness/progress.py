@@ -12,7 +12,7 @@ from rich.console import Console
 from harness.experiment.plan import Run
 from harness.experiment.settings import Settings
 from harness.labels import label, varying
-from harness.parity import Verdict
+from harness.parity import WITHOUT_DROPOUT, Verdict
 from harness.ranks.trainee import Epoch
 from harness.records import RunRecord
 
@@ -67,7 +67,10 @@ class Progress:
         self._show(self._title)
 
     def end_parity(self, verdict: Verdict) -> None:
-        detail = f"worst error {verdict.error:.1e}" if verdict.outcome == "pass" else verdict.detail
+        detail = verdict.detail
+        if verdict.outcome == "pass":
+            remark = f"; {WITHOUT_DROPOUT}" * (WITHOUT_DROPOUT in detail)
+            detail = f"worst error {verdict.error:.1e}{remark}"
         self._say(f"{self._title}: {verdict.outcome}, {detail}")
 
     def _label(self, settings: Settings) -> str:

@@ -13,13 +13,14 @@ from dask.system import CPU_COUNT
 
 import impl
 from harness.experiment.plan import Run
-from impl.data.images import Images
+from harness.experiment.reading import Experiment
+from harness.experiment.settings import ModelFile
 
 _PACKAGES = ("impl", "harness", "reference_torch")
 _LIBRARIES = ("torch", "numpy", "numba", "dask", "distributed")
 
 
-def describe_environment(data: Images) -> dict[str, Any]:
+def describe_environment(experiment: Experiment) -> dict[str, Any]:
     return {
         "versions": {
             "rankwise": impl.__version__,
@@ -33,13 +34,25 @@ def describe_environment(data: Images) -> dict[str, Any]:
             "memory_gb": round(psutil.virtual_memory().total / 1e9),
         },
         "sources": _sources_digest(),
-        "data": data.digest,
+        "data": {
+            name: {"digest": data.digest, "description": data.describe(), "held_out": data.held_out}
+            for name, data in experiment.datasets.items()
+        },
+        "model_files": {
+            cell.model.name: cell.model.code.digest
+            for cell in experiment.cells
+            if isinstance(cell.model, ModelFile)
+        },
     }
 
 
 def run_id(run: Run, environment: dict[str, Any]) -> str:
     """The prefix keeps a spreadsheet from reading an id as a number."""
-    facts = json.dumps([run.settings.columns(), run.repeat, environment], sort_keys=True)
+    own = {
+        "data": environment["data"][run.settings.dataset],
+        "model_files": environment["model_files"].get(run.settings.model.name),
+    }
+    facts = json.dumps([run.settings.columns(), run.repeat, environment | own], sort_keys=True)
     return f"{run.settings.framework}-{hashlib.sha256(facts.encode()).hexdigest()[:12]}"
 
 

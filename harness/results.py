@@ -42,7 +42,11 @@ class Results:
 
 def read_results(folder: Path) -> Results:
     manifest = json.loads((folder / _MANIFEST).read_bytes())
-    return Results(manifest, pd.read_csv(folder / "runs.csv"), pd.read_csv(folder / "epochs.csv"))
+    # A data set may be named 2024 or NA.
+    runs = pd.read_csv(
+        folder / "runs.csv", dtype={"dataset": str}, keep_default_na=False, na_values=["", "nan"]
+    )
+    return Results(manifest, runs, pd.read_csv(folder / "epochs.csv"))
 
 
 class ResultsWriter:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.optim.lr_scheduler import LRScheduler
 
 _WARM_UP_STEPS = 5  # DDP rebuilds its buckets in the first ones
 _EVALUATION_BATCH = 1000
@@ -17,6 +18,16 @@ _EVALUATION_BATCH = 1000
 class Samples(NamedTuple):
     inputs: Tensor
     labels: Tensor
+
+    def channels_last(self) -> "Samples":
+        return Samples(self.inputs.contiguous(memory_format=torch.channels_last), self.labels)
+
+    def take(self, rows: Tensor) -> "Samples":
+        """In the layout that they have here."""
+        labels = self.labels.index_select(0, rows)
+        if self.inputs.is_contiguous():
+            return Samples(self.inputs.index_select(0, rows), labels)
+        return Samples(self.inputs.movedim(1, 3).index_select(0, rows).movedim(3, 1), labels)
 
 
 class EpochResult(NamedTuple):
@@ -33,8 +44,10 @@ def fused_optimizer(model: nn.Module, kind: str, **options: Any) -> torch.optim.
 
 
 class Replica:
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.model, self.optimizer = model, optimizer
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, schedule: LRScheduler | None
+    ) -> None:
+        self.model, self.optimizer, self.schedule = model, optimizer, schedule
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self._forward = _ddp(model) if self.world_size > 1 else model
@@ -43,13 +56,19 @@ class Replica:
         """Let go of the process group."""
         del self._forward
 
-    def train_step(self, samples: Samples, batch: Tensor) -> float:
+    def step(self, samples: Samples, batch: Tensor) -> float:
         """One step on the global batch. Returns this rank's part of its summed loss."""
+        loss_sum = self._update(samples, batch)
+        if self.schedule is not None:
+            self.schedule.step()
+        return loss_sum
+
+    def _update(self, samples: Samples, batch: Tensor) -> float:
         rows = batch[self._share(batch.shape[0])]
         count = rows.shape[0]
         self.optimizer.zero_grad()
-        logits = self._forward(samples.inputs.index_select(0, rows))
-        loss = nn.functional.cross_entropy(logits, samples.labels.index_select(0, rows))
+        inputs, labels = samples.take(rows)
+        loss = nn.functional.cross_entropy(self._forward(inputs), labels)
         weight = count * self.world_size / batch.shape[0]  # DDP averages the ranks equally
         (loss if weight == 1 else loss * weight).backward()
         self.optimizer.step()
@@ -75,7 +94,7 @@ class Replica:
         """Take a few steps, then undo them."""
         weights, state = copy.deepcopy((self.model.state_dict(), self.optimizer.state_dict()))
         for _ in range(_WARM_UP_STEPS):
-            self.train_step(train, torch.arange(min(batch_size, len(train.labels))))
+            self._update(train, torch.arange(min(batch_size, len(train.labels))))
         self.model.load_state_dict(weights)
         self.optimizer.load_state_dict(state)
 
@@ -109,9 +128,11 @@ class Replica:
             if self.world_size > 1:
                 dist.barrier()
             started = time.perf_counter()
-            loss_sum = sum(self.train_step(train, rows) for rows in order(epoch).split(batch_size))
+            loss_sum = sum(self.step(train, rows) for rows in order(epoch).split(batch_size))
             seconds = time.perf_counter() - started
             self.model.eval()
+            for buffer in self.model.buffers() if self.world_size > 1 else ():
+                dist.broadcast(buffer, 0)  # rank 0's model is the one that is scored and kept
             train_loss = self.total(loss_sum) / len(train.labels)
             yield EpochResult(epoch + 1, train_loss, *self.evaluate(test), seconds)
 

@@ -1,10 +1,13 @@
 """The models that experiment files name."""
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def mlp(input_shape: Sequence[int], num_classes: int, hidden: Sequence[int]) -> nn.Sequential:
@@ -14,3 +17,33 @@ def mlp(input_shape: Sequence[int], num_classes: int, hidden: Sequence[int]) -> 
     for inputs, outputs in itertools.pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers, nn.Linear(widths[-1], num_classes))
+
+
+def cnn(input_shape: Sequence[int], num_classes: int) -> nn.Sequential:
+    """Two rounds of convolution and pooling, then two Linear layers."""
+    height, width = (((side - 4) // 2 - 4) // 2 for side in input_shape[1:])
+    return nn.Sequential(
+        nn.Conv2d(input_shape[0], 8, 5),
+        nn.ReLU(inplace=True),
+        nn.AvgPool2d(2),
+        nn.Conv2d(8, 16, 5),
+        nn.ReLU(inplace=True),
+        nn.AvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(16 * height * width, 64),
+        nn.ReLU(inplace=True),
+        nn.Linear(64, num_classes),
+    )
+
+
+def to_channels_last(model: nn.Module, images: Tensor) -> bool:
+    """Give a convolutional model the layout that is fastest on the CPU, if it can run in it."""
+    if images.ndim != 4 or not any(isinstance(each, nn.Conv2d) for each in model.modules()):
+        return False
+    layout: Any = {"memory_format": torch.channels_last}
+    try:
+        copy.deepcopy(model).to(**layout).eval()(images.to(**layout)).sum().backward()
+    except RuntimeError:  # it calls `view` where that needs the usual layout
+        return False
+    model.to(**layout)
+    return True

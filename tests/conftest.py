@@ -3,7 +3,7 @@ import hypothesis
 import pytest
 
 from harness.workers import Workers
-from impl.data.images import load_mnist
+from impl.data.bundled import load_mnist
 from impl.distributed.launcher.pool import Pool
 from impl.distributed.spawning import in_group
 
@@ -40,5 +40,5 @@ def on_ranks(pool):
 
 @pytest.fixture(scope="session")
 def workers(mnist):
-    with Workers(mnist, 3) as workers:
+    with Workers({"mnist": mnist}, 3) as workers:
         yield workers

@@ -7,19 +7,24 @@ of those lists.
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import InputError
 from harness.experiment.located import Located, parse, quoted
 from harness.experiment.settings import CHOICES, LIST_OPTIONS, Overall, Settings
+from harness.experiment.sources import Sources
 from harness.experiment.validation import refuse_unknown, validate, validate_settings
+from impl.data.labelled import LabelledData
 
 MAX_RUNS = 10_000
 _MAX_FILE_BYTES = 64_000
 
 _DEFAULTS = """
+dataset: mnist
+train_samples: all
 model: mlp
+lr_schedule: none
 optimizer: {name: sgd, lr: 0.01, momentum: 0.9}
 sweep: {framework: [impl, torch]}
 """
@@ -32,6 +37,7 @@ class Experiment:
     name: str
     repeats: int
     cells: tuple[Settings, ...]  # distinct, in the order of the sweep
+    datasets: dict[str, LabelledData] = field(compare=False)  # by the value of `dataset`
 
 
 def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
@@ -48,12 +54,13 @@ def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
     runs = math.prod(map(len, axes.values())) * overall.repeats
     if runs > MAX_RUNS:
         raise InputError(str(path), f"that is {runs} runs. Sweep {MAX_RUNS} or fewer at a time.")
+    sources = Sources(path.parent)
     cells = (
-        validate_settings(dict(zip(axes, values, strict=True)))
+        validate_settings(dict(zip(axes, values, strict=True)), sources)
         for values in itertools.product(*axes.values())
     )
     distinct = dict.fromkeys(c.reference() if c.framework == "torch" else c for c in cells)
-    return Experiment(overall.name, overall.repeats, tuple(distinct))
+    return Experiment(overall.name, overall.repeats, tuple(distinct), sources.datasets)
 
 
 def _read(path: Path) -> Located:

@@ -4,9 +4,9 @@ import json
 import os
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, model_validator
 
-from impl.data.images import MNIST_TRAIN_SAMPLES
+from harness.usercode import UserCode
 
 MAX_WORKERS = max(64, os.cpu_count() or 1)
 
@@ -27,6 +27,8 @@ Real = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False
 Count = Annotated[Whole, Field(ge=1, description="a whole number, 1 or more")]
 Amount = Annotated[Real, Field(ge=0, description="a number, 0 or more")]
 Beta = Annotated[Real, Field(ge=0, lt=1)]
+Flag = Annotated[bool, Field(description="true or false")]
+Gamma = Annotated[Real, Field(gt=0, le=1, description="a factor above 0 and up to 1")]
 AnyCase = BeforeValidator(folded)
 
 
@@ -48,6 +50,15 @@ class MLP(Choice):
     )
 
 
+class CNN(Choice):
+    name: Literal["cnn"]
+
+
+class ModelFile(Choice):
+    name: str  # "file.py:function"
+    code: InstanceOf[UserCode] = Field(exclude=True, repr=False)
+
+
 class SGD(Choice):
     class_name: ClassVar[str] = "SGD"
 
@@ -56,7 +67,7 @@ class SGD(Choice):
     momentum: Amount = 0.0
     dampening: Amount = 0.0
     weight_decay: Amount = 0.0
-    nesterov: bool = Field(False, description="true or false")
+    nesterov: Flag = False
 
     @model_validator(mode="after")
     def _check_nesterov(self) -> Self:
@@ -65,19 +76,65 @@ class SGD(Choice):
         return self
 
 
-class Adam(Choice):
-    class_name: ClassVar[str] = "Adam"
-
-    name: Literal["adam"]
+class _AdamOptions(Choice):
     lr: Amount = 1e-3
     betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="two numbers from 0 to below 1")
     eps: Amount = 1e-8
+    amsgrad: Flag = False
+
+
+class Adam(_AdamOptions):
+    class_name: ClassVar[str] = "Adam"
+
+    name: Literal["adam"]
     weight_decay: Amount = 0.0
 
 
+class AdamW(_AdamOptions):
+    class_name: ClassVar[str] = "AdamW"
+
+    name: Literal["adamw"]
+    weight_decay: Amount = 1e-2
+
+
+class NoSchedule(Choice):
+    name: Literal["none"]
+
+
+class _Schedule(Choice):
+    warmup_steps: Whole = Field(0, ge=0, description="a whole number, 0 or more")
+
+
+class Constant(_Schedule):
+    name: Literal["constant"]
+
+
+class Cosine(_Schedule):
+    name: Literal["cosine"]
+    eta_min: Amount = 0.0
+
+
+class Step(_Schedule):
+    name: Literal["step"]
+    step_size: Count | None = Field(None, description="a number of steps, 1 or more")  # an epoch's
+    gamma: Gamma = 0.1
+
+
+class Exponential(_Schedule):
+    name: Literal["exponential"]
+    gamma: Gamma = 0.999
+
+
 CHOICES: dict[str, dict[str, type[Choice]]] = {
-    "model": {"mlp": MLP},
-    "optimizer": {"sgd": SGD, "adam": Adam},
+    "model": {"mlp": MLP, "cnn": CNN},
+    "optimizer": {"sgd": SGD, "adam": Adam, "adamw": AdamW},
+    "lr_schedule": {
+        "none": NoSchedule,
+        "constant": Constant,
+        "cosine": Cosine,
+        "step": Step,
+        "exponential": Exponential,
+    },
 }
 LIST_OPTIONS = ("model.hidden", "optimizer.betas")  # where a list is one value, not a sweep
 
@@ -86,9 +143,10 @@ class Settings(Section):
     """What one run does. Any of these can be an axis of the sweep."""
 
     framework: Annotated[Literal["impl", "torch"], AnyCase] = Field(description="impl or torch")
-    dataset: Annotated[Literal["mnist"], AnyCase] = Field("mnist", description="mnist")
-    model: MLP
-    optimizer: SGD | Adam
+    dataset: str
+    model: MLP | CNN | ModelFile
+    optimizer: SGD | Adam | AdamW
+    lr_schedule: NoSchedule | Constant | Cosine | Step | Exponential
     epochs: Count = 3
     target_accuracy: Real | None = Field(
         None, gt=0, le=1, description="a fraction above 0 and up to 1, such as 0.95"
@@ -97,13 +155,7 @@ class Settings(Section):
     batch_size: Count = 64
     seed: Whole = Field(0, ge=0, description="a whole number, 0 or more")
     threads: Count = Field(1, le=MAX_WORKERS, description=f"a whole number, 1 to {MAX_WORKERS}")
-    train_samples: Annotated[
-        Count, BeforeValidator(lambda n: MNIST_TRAIN_SAMPLES if folded(n) in ("all", None) else n)
-    ] = Field(
-        MNIST_TRAIN_SAMPLES,
-        le=MNIST_TRAIN_SAMPLES,
-        description=f"all, or a whole number, 1 to {MNIST_TRAIN_SAMPLES}",
-    )
+    train_samples: Count = Field(description="all, or a whole number, 1 or more")
     transport: Annotated[Literal["auto", "shm", "dask"], AnyCase] = Field(
         "auto", description="auto, shm or dask"
     )

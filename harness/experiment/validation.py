@@ -8,33 +8,60 @@ from pydantic import ValidationError
 
 from harness.errors import InputError
 from harness.experiment.located import Located, quoted
-from harness.experiment.settings import CHOICES, LIST_OPTIONS, Section, Settings, folded
+from harness.experiment.settings import CHOICES, LIST_OPTIONS, Choice, Section, Settings, folded
+from harness.experiment.sources import Sources
 
 S = TypeVar("S", bound=Section)
 
 
-def validate_settings(values: Mapping[str, Located]) -> Settings:
+def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settings:
     """`values` holds settings by name, and single options as `optimizer.lr`."""
     plain = {name: value for name, value in values.items() if "." not in name}
-    for name, kinds in CHOICES.items():
-        given = plain[name]
-        options = dict(given.value) if isinstance(given.value, dict) else {"name": given}
-        for key, value in values.items():
-            if key.startswith(f"{name}."):
-                options[key.removeprefix(f"{name}.")] = value
-        remedy = f"Give {' or '.join(kinds)}"
-        if "name" not in options:
-            refuse_unknown(options, {o for kind in kinds.values() for o in kind.model_fields}, name)
-            raise InputError(given.where, f"{name} has no name. {remedy}, as in {{name: ...}}.")
-        kind = folded(options["name"].value)
-        if not isinstance(kind, str) or kind not in kinds:
-            raise InputError(
-                options["name"].where, f"{name} cannot be {options['name'].shown()}. {remedy}."
-            )
-        options["name"] = Located(kind, given.where)
-        refuse_unknown(options, kinds[kind].model_fields, kind)
-        plain[name] = Located(validate(kinds[kind], options, f"{name}."), given.where)
-    return validate(Settings, plain)
+    for name in CHOICES:
+        plain[name] = Located(_choice(name, values, sources), values[name].where)
+    count = values["train_samples"]
+    wants_all = folded(count.value) in ("all", None)
+    # The data is read last, since that takes time and any other fault can be told at once.
+    plain["dataset"] = Located("", values["dataset"].where)
+    plain["train_samples"] = Located(1, count.where) if wants_all else count
+    settings = validate(Settings, plain)
+
+    dataset = sources.dataset(values["dataset"])
+    available = len(sources.datasets[dataset].train.labels)
+    if settings.train_samples > available:
+        raise InputError(
+            count.where,
+            f"train_samples cannot be {count.shown()}. Give all, or at most the {available} "
+            f"that {quoted(dataset)} has for training.",
+        )
+    samples = available if wants_all else settings.train_samples
+    settings = settings.model_copy(update={"dataset": dataset, "train_samples": samples})
+    sources.try_model(settings, values["model"].where)
+    return settings
+
+
+def _choice(name: str, values: Mapping[str, Located], sources: Sources) -> Choice:
+    given, kinds = values[name], CHOICES[name]
+    options = dict(given.value) if isinstance(given.value, dict) else {"name": given}
+    for key, value in values.items():
+        if key.startswith(f"{name}."):
+            options[key.removeprefix(f"{name}.")] = value
+    *first, last = [*kinds, "FILE.py:build"] if name == "model" else kinds
+    remedy = f"Give {', '.join(first)} or {last}"
+    if "name" not in options:
+        refuse_unknown(options, {o for kind in kinds.values() for o in kind.model_fields}, name)
+        raise InputError(given.where, f"{name} has no name. {remedy}, as in {{name: ...}}.")
+    kind = "none" if options["name"].value is None else folded(options["name"].value)
+    if name == "model" and isinstance(kind, str) and ".py" in kind:
+        refuse_unknown(options, ["name"], "model")
+        return sources.model_file(options["name"])
+    if not isinstance(kind, str) or kind not in kinds:
+        raise InputError(
+            options["name"].where, f"{name} cannot be {options['name'].shown()}. {remedy}."
+        )
+    options["name"] = Located(kind, given.where)
+    refuse_unknown(options, kinds[kind].model_fields, kind)
+    return validate(kinds[kind], options, f"{name}.")
 
 
 def validate(section: type[S], values: Mapping[str, Located], prefix: str = "") -> S:
@@ -58,5 +85,6 @@ def refuse_unknown(values: Mapping[str, Located], known: Iterable[str], owner: s
         if name not in known:
             close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.7)
             noun = f"{owner} option" if owner else "setting"
-            remedy = f'Did you mean "{close[0]}"?' if close else f"Use one of {', '.join(known)}."
+            remedy = f"Use one of {', '.join(known)}." if known != ["name"] else "It has none."
+            remedy = f'Did you mean "{close[0]}"?' if close else remedy
             raise InputError(value.where, f"unknown {noun} {quoted(name)}. {remedy}")

@@ -5,26 +5,22 @@ from contextlib import contextmanager
 
 import impl
 import impl.distributed as dist
+from harness.building import build_model, build_schedule
 from harness.experiment.settings import Settings
-from harness.ranks.trainee import Epoch, Trainee
+from harness.ranks.trainee import Chance, Epoch, Trainee
 from impl import models, nn
 from impl.backend import Array
-from impl.data.images import Images
+from impl.data.labelled import LabelledData
 from impl.distributed.collectives import default_group
 from impl.distributed.launcher.job import Job
+from impl.nn import dropout
 from impl.parallel.ddp import DDPStrategy
 from impl.parallel.strategy import Samples, Strategy
 from impl.train import loop
 
 
-def build_model(settings: Settings, data: Images) -> nn.Module:
-    """With the seed's weights, which both frameworks start from."""
-    impl.manual_seed(settings.seed)
-    return models.mlp(data.input_shape, data.num_classes, **settings.model.options())
-
-
 @contextmanager
-def join(job: Job, settings: Settings, data: Images) -> Iterator[Trainee]:
+def join(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
     with default_group(job, settings.transport):
         yield Ours(settings, data)
 
@@ -32,13 +28,14 @@ def join(job: Job, settings: Settings, data: Images) -> Iterator[Trainee]:
 class Ours(Trainee):
     framework = impl
 
-    def __init__(self, settings: Settings, data: Images) -> None:
+    def __init__(self, settings: Settings, data: LabelledData) -> None:
         self.transport = dist.get_backend()
-        self.model = build_model(settings, data)
+        self.model = build_model(impl, models, settings, data)
         optimizer_class = getattr(impl.optim, settings.optimizer.class_name)
         self.optimizer = optimizer_class(self.model.parameters(), **settings.optimizer.options())
+        self._adopt_schedule(build_schedule(impl, self.optimizer, settings))
         self._strategy: Strategy = DDPStrategy(self.model, self.optimizer, nn.CrossEntropyLoss())
-        self._state = loop.TrainState(self.model, self.optimizer)
+        self._state = loop.TrainState(self.model, self.optimizer, self.schedule)
         self._settings = settings
         self._train = Samples(*self._samples(data, data.train, settings.train_samples))
         self._test = Samples(*self._samples(data, data.test))
@@ -68,7 +65,9 @@ class Ours(Trainee):
                 traffic.seconds,
             )
 
-    def step(self, batch: Array) -> float:
-        loss_sum = impl.tensor(self._strategy.train_step(self._train, batch), dtype=impl.float64)
+    def step(self, batch: Array) -> tuple[float, Chance]:
+        with dropout.switched_off():
+            mine = loop.step(self._strategy, self._state, self._train, batch)
+        loss_sum = impl.tensor(mine, dtype=impl.float64)
         dist.all_reduce(loss_sum)
-        return loss_sum.item() / len(batch)
+        return loss_sum.item() / len(batch), Chance()

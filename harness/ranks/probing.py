@@ -1,18 +1,22 @@
 """The ranks' part of the parity check: torch takes steps, and ours repeats each from its start."""
 
+import importlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from harness.building import build_schedule, steps_per_epoch
 from harness.experiment.settings import Settings
-from harness.ranks.trainee import Arrays, State, Trainee, open_trainee
+from harness.ranks.trainee import Arrays, Chance, State, Trainee, advance, open_trainee
 from impl.backend import Array
-from impl.data.images import Images
+from impl.data.labelled import LabelledData
+from impl.data.order import share
 from impl.distributed.launcher.job import Job
 
 _FLOOR = 0.01  # of the whole: a tensor that should be about zero is not judged by its own size
+_MAX_RATES = 100_000  # some seconds of torch's time
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Step:
     before: State
     batch: Array
     loss: float
+    chance: Chance
     gradients: Arrays
     after: State
 
@@ -38,7 +43,7 @@ class Discrepancy:
 
 
 def lead(
-    job: Job, settings: Settings, data: Images, start: State, batches: Sequence[Array]
+    job: Job, settings: Settings, data: LabelledData, start: State, batches: Sequence[Array]
 ) -> list[Step]:
     """Train on the batches. Rank 0 returns the steps."""
     with open_trainee(job, settings, data) as trainee:
@@ -48,37 +53,53 @@ def lead(
 
 
 def retake(
-    job: Job, settings: Settings, data: Images, starts: Sequence[tuple[State, Array]]
+    job: Job, settings: Settings, data: LabelledData, starts: Sequence[tuple[State, list[Array]]]
 ) -> list[Step]:
-    """Take one step from each state, replacing the samples that rounding could send either way."""
-    from harness.ranks.reference import near_a_kink  # loads torch
+    """A float64 step from each state, on that of its batches which leaves least to rounding."""
+    from harness.ranks.torch_probes import clearance  # loads torch
+
+    def clearance_of(batch: Array) -> float:
+        parts = (batch[share(len(batch), rank, job.world_size)] for rank in range(job.world_size))
+        inputs = (data.standardise(data.train.inputs[np.unique(x)]) for x in parts if len(x))
+        return min(clearance(trainee.model, each) for each in inputs)
 
     steps = []
     with open_trainee(job, settings, data) as trainee:
-        for state, batch in starts:
+        trainee.widen()
+        for state, batches in starts:
             trainee.restore(state)
-            clear = batch[~near_a_kink(trainee.model, data.standardise(data.train.pixels[batch]))]
-            steps.append(_take(trainee, np.resize(clear, len(batch)) if len(clear) else batch))
+            clearest = max(batches, key=clearance_of)
+            trainee.restore(state)  # since a forward pass may change buffers
+            steps.append(_take(trainee, clearest))
     return steps if job.rank == 0 else []
 
 
 def follow(
-    job: Job, settings: Settings, data: Images, steps: Sequence[Step], first: Step
+    job: Job, settings: Settings, data: LabelledData, steps: Sequence[Step], first: Step
 ) -> list[Discrepancy]:
     """This rank's worst discrepancy at each step. `first` is the check's first step."""
     with open_trainee(job, settings, data) as trainee:
         return [
-            max(_discrepancies(trainee, step, first), key=lambda each: each.error) for step in steps
+            max(_discrepancies(trainee, step, first, job.rank), key=lambda each: each.error)
+            for step in steps
         ]
+
+
+def rates(job: Job, settings: Settings, data: LabelledData) -> list[float]:
+    """The learning rate at each step of the run."""
+    fw = importlib.import_module(settings.framework)
+    optimizer = fw.optim.SGD([fw.zeros(1, requires_grad=True)], lr=settings.optimizer.lr)
+    steps = min(steps_per_epoch(settings) * settings.epochs, _MAX_RATES)
+    return advance(build_schedule(fw, optimizer, settings), steps)
 
 
 def _take(trainee: Trainee, batch: Array) -> Step:
     before = trainee.state()
-    loss = trainee.step(batch)
-    return Step(before, batch, loss, trainee.gradients(), trainee.state())
+    loss, chance = trainee.step(batch)
+    return Step(before, batch, loss, chance, trainee.gradients(), trainee.state())
 
 
-def _discrepancies(trainee: Trainee, theirs: Step, first: Step) -> Iterator[Discrepancy]:
+def _discrepancies(trainee: Trainee, theirs: Step, first: Step, rank: int) -> Iterator[Discrepancy]:
     trainee.restore(theirs.before)
     ours = _take(trainee, theirs.batch)
 
@@ -86,6 +107,10 @@ def _discrepancies(trainee: Trainee, theirs: Step, first: Step) -> Iterator[Disc
     yield _relative("the loss", abs(ours.loss - theirs.loss), max(theirs.loss, _FLOOR * first.loss))
     floor = _FLOOR * max(_norm(theirs.gradients), _norm(first.gradients))
     yield from _tensor_gaps("the gradient of", ours.gradients, theirs.gradients, floor)
+
+    if rank == 0:  # whose buffers the others take, and whose torch's are
+        yield from _buffer_gaps(ours.after.buffers, theirs.after.buffers)
+    yield _relative("the schedule's position", abs(ours.after.steps - theirs.after.steps), 1)
 
     # Adam would magnify the gradients' rounding, so updates are compared on equal gradients: our
     # optimiser against torch's on torch's, and our whole step against our optimiser on ours.
@@ -104,13 +129,23 @@ def _update_gaps(before: State, actual: State, expected: State) -> Iterator[Disc
     updates = {name: after - before.weights[name] for name, after in expected.weights.items()}
     floor = _FLOOR * _norm(updates)
     for name, weights in expected.weights.items():
-        rounding = np.spacing(np.maximum(np.abs(weights), np.abs(before.weights[name])))
+        sizes = np.maximum(np.abs(weights), np.abs(before.weights[name]))
+        rounding = np.spacing(sizes.astype(actual.weights[name].dtype))
         gap = _norm(np.maximum(np.abs(actual.weights[name] - weights) - rounding, 0))
         yield _relative(f"the update of {name}", gap, max(_norm(updates[name]), floor))
 
     for kind, tensors in expected.optimizer.items():
         kept = actual.optimizer.get(kind, {})
         yield from _tensor_gaps(f"the {kind} of", kept, tensors, _FLOOR * _norm(tensors))
+
+
+def _buffer_gaps(actual: Arrays, expected: Arrays) -> Iterator[Discrepancy]:
+    """A buffer may be a count, a mask, or infinite."""
+    ours, theirs = (
+        {name: np.where(np.isinf(x), np.sign(x * 1.0), x * 1.0) for name, x in each.items()}
+        for each in (actual, expected)
+    )
+    return _tensor_gaps("the buffer", ours, theirs, _FLOOR * _norm(theirs))
 
 
 def _tensor_gaps(

@@ -1,18 +1,20 @@
 """One rank's model and optimiser in either framework, seen through NumPy values."""
 
+import copy
 import importlib
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from threadpoolctl import threadpool_limits
 
 from harness.experiment.settings import Settings
 from impl.backend import Array
-from impl.data.images import Images, Split
+from impl.data.labelled import LabelledData, Split
 from impl.distributed.launcher.job import Job
 
 Arrays = dict[str, Array]
@@ -21,7 +23,16 @@ Arrays = dict[str, Array]
 @dataclass(frozen=True)
 class State:
     weights: Arrays
+    buffers: Arrays
     optimizer: dict[str, Arrays] = field(default_factory=dict)  # by kind, then by parameter
+    steps: int = 0  # that the schedule has taken
+
+
+class Chance(NamedTuple):
+    """What a step would have left to chance. Only the reference looks."""
+
+    dropout: bool = False  # which was switched off
+    other: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,7 @@ class Trainee(ABC):
     framework: ModuleType
     model: Any
     optimizer: Any
+    schedule: Any
     transport: str
 
     @abstractmethod
@@ -54,11 +66,12 @@ class Trainee(ABC):
     def epochs(self) -> Iterator[Epoch]: ...
 
     @abstractmethod
-    def step(self, batch: Array) -> float:
-        """The training loop's own step. Returns the mean loss of the global batch."""
+    def step(self, batch: Array) -> tuple[float, Chance]:
+        """The training loop's own step, without dropout. Gives the global batch's mean loss."""
 
-    def weights(self) -> Arrays:
-        return _arrays(self.model.state_dict())
+    def widen(self) -> None:
+        """Compute in float64 from here on, if the model can. Only the reference does."""
+        raise NotImplementedError
 
     def gradients(self) -> Arrays:
         return _arrays({name: each.grad for name, each in self.model.named_parameters()})
@@ -68,34 +81,69 @@ class Trainee(ABC):
         for name, parameter in self.model.named_parameters():
             for kind, array in _arrays(self.optimizer.state.get(parameter, {})).items():
                 kept.setdefault(kind, {})[name] = array
-        return State(self.weights(), kept)
+        steps = self.schedule.last_epoch if self.schedule else 0
+        return replace(model_state(self.model, self.framework), optimizer=kept, steps=steps)
 
     def restore(self, state: State) -> None:
-        self.model.load_state_dict(self._tensors(state.weights))
+        values = state.weights | state.buffers
+        self.model.load_state_dict({name: self.framework.tensor(x) for name, x in values.items()})
         kept = {
-            number: self._tensors(
-                {k: each[name] for k, each in state.optimizer.items() if name in each}
-            )
-            for number, (name, _) in enumerate(self.model.named_parameters())
+            number: {
+                kind: self._laid_out_like(parameter, arrays[name])
+                for kind, arrays in state.optimizer.items()
+                if name in arrays
+            }
+            for number, (name, parameter) in enumerate(self.model.named_parameters())
         }
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": kept})
+        groups, schedule = copy.deepcopy(self._at_step_zero)
+        self.optimizer.load_state_dict({"param_groups": groups, "state": kept})
+        if self.schedule:
+            self.schedule.load_state_dict(schedule)
+            advance(self.schedule, state.steps)
 
     def update(self, gradients: Arrays) -> None:
         """One optimiser step on given gradients."""
         for name, parameter in self.model.named_parameters():
-            parameter.grad = self.framework.tensor(gradients[name])
+            grad = gradients.get(name)
+            parameter.grad = None if grad is None else self._laid_out_like(parameter, grad)
         self.optimizer.step()
 
-    def _samples(self, data: Images, split: Split, count: int | None = None) -> tuple[Any, Any]:
-        inputs = data.standardise(split.pixels[:count])
+    def _adopt_schedule(self, schedule: Any) -> None:
+        self.schedule = schedule
+        groups = self.optimizer.state_dict()["param_groups"]
+        self._at_step_zero = copy.deepcopy((groups, schedule and schedule.state_dict()))
+
+    def _samples(
+        self, data: LabelledData, split: Split, count: int | None = None
+    ) -> tuple[Any, Any]:
+        inputs = data.standardise(split.inputs[:count])
         return self.framework.from_numpy(inputs), self.framework.tensor(split.labels[:count])
 
-    def _tensors(self, arrays: Arrays) -> dict[str, Any]:
-        return {name: self.framework.tensor(array) for name, array in arrays.items()}
+    def _laid_out_like(self, parameter: Any, array: Array) -> Any:
+        """torch's fused optimisers take it for granted, without a check."""
+        values = self.framework.tensor(array)
+        is_alike = values.shape == parameter.shape
+        return self.framework.empty_like(parameter).copy_(values) if is_alike else values
+
+
+def model_state(model: Any, framework: ModuleType) -> State:
+    tensors = model.state_dict(keep_vars=True)
+    weights = {k: x for k, x in tensors.items() if isinstance(x, framework.nn.Parameter)}
+    return State(_arrays(weights), _arrays({k: x for k, x in tensors.items() if k not in weights}))
+
+
+def advance(schedule: Any, steps: int) -> list[float]:
+    """Step a schedule with no optimiser step in between. Returns the rates it has passed."""
+    rates = []
+    with warnings.catch_warnings(action="ignore"):  # torch warns of just that
+        for _ in range(steps):
+            rates += schedule.get_last_lr()
+            schedule.step()
+    return rates
 
 
 @contextmanager
-def open_trainee(job: Job, settings: Settings, data: Images) -> Iterator[Trainee]:
+def open_trainee(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
     """Join the other ranks with a new model, under the run's thread limit."""
     module = "harness.ranks.ours" if settings.framework == "impl" else "harness.ranks.reference"
     opened: AbstractContextManager[Trainee] = importlib.import_module(module).join(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from harness.experiment.settings import Settings
 from harness.ranks.memory import PeakMemory
-from harness.ranks.trainee import Arrays, Epoch, State, open_trainee
-from impl.data.images import Images
+from harness.ranks.trainee import Arrays, Epoch, State, model_state, open_trainee
+from impl.data.labelled import LabelledData
 from impl.distributed.launcher.job import Job
 
 
@@ -23,7 +23,7 @@ class RankResult:
     weights: Arrays | None  # from rank 0 alone
 
 
-def train(job: Job, settings: Settings, data: Images, start: State) -> RankResult:
+def train(job: Job, settings: Settings, data: LabelledData, start: State) -> RankResult:
     with PeakMemory() as memory, open_trainee(job, settings, data) as trainee:
         trainee.restore(start)
         trainee.warm_up()
@@ -37,7 +37,8 @@ def train(job: Job, settings: Settings, data: Images, start: State) -> RankResul
             if not math.isfinite(epoch.train_loss):  # the same on every rank, so all stop
                 break
         cpu_s, peak = time.process_time() - cpu_started, memory.sample()
-        weights = trainee.weights()
+        state = model_state(trainee.model, trainee.framework)
+    weights = state.weights | state.buffers
     digest = hashlib.sha256(b"".join(array.tobytes() for array in weights.values())).hexdigest()
     return RankResult(
         epochs, elapsed, cpu_s, peak, trainee.transport, digest, None if job.rank else weights

@@ -18,8 +18,8 @@ _METHOD = (
     "the same thread and allocator settings. The batch size is the global one.",
     "An epoch's time includes batching, and leaves out evaluation and warm-up. Runs that are "
     "compared ran one after the other, in an order that turns round with each repeat.",
-    "The reference uses fused optimisers, gradients as bucket views and tensors in memory. It runs "
-    "DDP over gloo, or plain torch on one worker.",
+    "The reference uses fused optimisers, gradients as bucket views, channels-last convolution and "
+    "tensors in memory. It runs DDP over gloo, or plain torch on one worker.",
     f"Parity compares the loss, every gradient and every update over {parity.STEPS} steps, each "
     f"from the same state. It passes if no relative error is above {parity.LIMIT:g}.",
     "Peak memory is the largest resident size of a rank, with its libraries and the data set.",
@@ -47,6 +47,7 @@ def write_report(comparison: Comparison, folder: Path) -> Path:
             "Command": manifest["command"],
             "Started": manifest["started"],
             "Settings": label(comparison.fixed, list(comparison.fixed)),
+            "Data": " ".join(f"{name}: {x['description']}" for name, x in manifest["data"].items()),
             "Hardware": "{cpu}, {cores} cores, {memory_gb} GB, {system}".format(
                 **manifest["hardware"]
             ),

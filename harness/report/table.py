@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+import pandas as pd
+
+from harness.parity import WITHOUT_DROPOUT
 from harness.report.comparison import Cell, Comparison, Series
 
 _MISSING = "-"
@@ -39,7 +42,13 @@ def comparison_table(comparison: Comparison) -> Table:
         notes.append(f"* Oversubscribed: more compute threads than the {cores} cores.")
     if not any(cell.ours and cell.reference for cell in comparison.cells):
         notes.append("Only one framework ran, so there is no speed-up and no parity check.")
-    done = sum(len(series.runs) for cell in comparison.cells for series in cell.series)
+    runs = pd.concat(series.runs for cell in comparison.cells for series in cell.series)
+    if any(WITHOUT_DROPOUT in str(detail) for detail in runs["parity_detail"]):
+        notes.append(f"Parity: {WITHOUT_DROPOUT}. The timed runs have it, with different masks.")
+    for name, data in comparison.manifest["data"].items():
+        if data["held_out"]:
+            notes.append(f"Data set {name}: {data['description']}")
+    done = len(runs)
     if done < (planned := repeats * len(comparison.manifest["settings"])):
         notes.append(f"The sweep was stopped after {done} of its {planned} runs.")
     problems = [problem for cell in comparison.cells for problem in _problems(cell)]

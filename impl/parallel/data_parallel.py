@@ -3,13 +3,14 @@
 import dataclasses
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import impl.distributed as dist
 from impl import dtypes
 from impl.autograd.flat import FlatGradients
-from impl.autograd.mode import is_grad_enabled
+from impl.autograd.methods.joining import cat
+from impl.autograd.mode import is_grad_enabled, no_grad
 from impl.autograd.tensor import Tensor
 from impl.creation import tensor
 from impl.nn import Module
@@ -17,7 +18,7 @@ from impl.nn import Module
 
 class DistributedDataParallel(Module):
     """Starts every replica from rank 0's weights. After `backward`, each `.grad` is the plain mean
-    over the ranks, whatever their batch sizes.
+    over the ranks, whatever their batch sizes. Buffers are rank 0's at the start of each step.
     """
 
     def __init__(self, module: Module) -> None:
@@ -35,17 +36,36 @@ class DistributedDataParallel(Module):
                 f"DistributedDataParallel: ranks 0 and {dist.get_rank()} froze different parameters"
             )
         self._reducer: _Reducer | None = None
+        self._buffers_may_differ = self._has_buffers = next(module.buffers(), None) is not None
+        self._sync_buffers()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._buffers_may_differ:
+            self._sync_buffers()
         output = self.module(*args, **kwargs)
         if is_grad_enabled() and dist.get_world_size() > 1:
-            if self._reducer is None:
+            if self._has_buffers:
+                self._buffers_may_differ = True
+            if self._reducer is None or self._reducer.is_outdated():
                 self._reducer = _Reducer(self._trained)
             self._reducer.expect_backward()
             for each in _tensors_in(output):  # any later backward through the output counts too
                 if each.grad_fn:
                     each.grad_fn.after_backward += (self._reducer.expect_backward,)
         return output
+
+    @no_grad()
+    def _sync_buffers(self) -> None:
+        """One broadcast for each element type."""
+        self._buffers_may_differ = False
+        for alike in _by_dtype(self.module.buffers()):
+            joined = cat([each.flatten() for each in alike])
+            dist.broadcast(joined, src=0)
+            if dist.get_rank():
+                for each, values in zip(
+                    alike, joined.split([x.numel() for x in alike]), strict=True
+                ):
+                    each.copy_(values.view(each.shape))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reducer": None}  # a copy packs its own parameters
@@ -57,10 +77,8 @@ class _Reducer:
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._leaves = {name: parameter._as_leaf() for name, parameter in parameters.items()}
         self._expecting = False
-        by_dtype: defaultdict[dtypes.dtype, list[Tensor]] = defaultdict(list)
-        for parameter in parameters.values():
-            by_dtype[parameter.dtype].append(parameter)
-        self._buckets = [FlatGradients(alike) for alike in by_dtype.values()]
+        self._pairs = list(zip(parameters.values(), self._leaves.values(), strict=True))
+        self._buckets = [FlatGradients(alike) for alike in _by_dtype(parameters.values())]
 
         reducer = weakref.ref(self)  # the parameters outlive their wrapper
 
@@ -70,6 +88,10 @@ class _Reducer:
 
         for leaf in self._leaves.values():
             leaf.after_backward = (backward_ended,)
+
+    def is_outdated(self) -> bool:
+        """A parameter that has changed its type or shape has a new leaf."""
+        return any(parameter._leaf is not leaf for parameter, leaf in self._pairs)
 
     def expect_backward(self) -> None:
         self._expecting = True
@@ -84,6 +106,13 @@ class _Reducer:
         for bucket in self._buckets:
             with bucket.joined() as gradients:
                 dist.all_reduce(gradients, dist.ReduceOp.AVG)
+
+
+def _by_dtype(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    groups: defaultdict[dtypes.dtype, list[Tensor]] = defaultdict(list)
+    for each in tensors:
+        groups[each.dtype].append(each)
+    return groups.values()
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

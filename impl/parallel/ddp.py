@@ -31,6 +31,7 @@ class DDPStrategy:
 
     @impl.no_grad()
     def evaluate(self, samples: Samples) -> tuple[int, int]:
+        self._replica._sync_buffers()  # rank 0's model is the one that is scored and kept
         mine = share(len(samples.labels), self._rank, self._world_size)
         inputs, labels = samples.inputs[mine], samples.labels[mine]
         correct = scored = 0

@@ -9,7 +9,9 @@ from typing import Any
 import impl
 import impl.distributed as dist
 from impl import nn, optim
+from impl.backend import Array
 from impl.data.order import batches, epoch_order
+from impl.generator import select_stream
 from impl.parallel.strategy import Samples, Strategy
 
 _WARM_UP_STEPS = 3
@@ -21,18 +23,25 @@ class TrainState:
 
     model: nn.Module
     optimizer: optim.Optimizer
+    schedule: optim.lr_scheduler.LRScheduler | None = None  # stepped with the optimiser
     epoch: int = 0  # epochs finished
     step: int = 0  # steps finished in the current epoch
     loss_sum: float = 0.0  # this rank's part, over those steps
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, which training does not change."""
-        parts = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        parts = {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "schedule": self.schedule and self.schedule.state_dict(),
+        }
         return copy.deepcopy({**vars(self), **parts})
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.model.load_state_dict(saved["model"])
         self.optimizer.load_state_dict(saved["optimizer"])
+        if self.schedule:
+            self.schedule.load_state_dict(saved["schedule"])
         self.epoch, self.step, self.loss_sum = saved["epoch"], saved["step"], saved["loss_sum"]
 
 
@@ -55,6 +64,14 @@ def warm_up(strategy: Strategy, state: TrainState, train: Samples, batch_size: i
     state.load_state_dict(saved)
 
 
+def step(strategy: Strategy, state: TrainState, train: Samples, batch: Array) -> float:
+    """Returns this rank's part of the batch's summed loss."""
+    loss_sum = strategy.train_step(train, batch)
+    if state.schedule:
+        state.schedule.step()
+    return loss_sum
+
+
 def fit(
     strategy: Strategy,
     state: TrainState,
@@ -66,13 +83,14 @@ def fit(
     seed: int,
 ) -> Iterator[EpochResult]:
     """Train until `epochs` are finished, yielding after each. `batch_size` is the global batch."""
-    samples = len(train.labels)
+    samples, rank = len(train.labels), dist.get_rank()
     while state.epoch < epochs:
         state.model.train()
         dist.barrier()
         before, started = dist.ledger(), time.perf_counter()
         for batch in batches(epoch_order(samples, seed, state.epoch), batch_size)[state.step :]:
-            state.loss_sum += strategy.train_step(train, batch)
+            select_stream(seed, state.epoch, state.step, rank)
+            state.loss_sum += step(strategy, state, train, batch)
             state.step += 1
         seconds = time.perf_counter() - started
         traffic = {kind: total - before[kind] for kind, total in dist.ledger().items()}

@@ -13,7 +13,7 @@ SWEEP = (EXPERIMENTS / "dp_sweep.yaml").read_text()
 
 def test_the_bundled_experiments_are_valid():
     cells = {path.stem: len(read_experiment(path).cells) for path in EXPERIMENTS.glob("*.yaml")}
-    assert cells == {"dp_sweep": 18, "quick": 4}
+    assert cells == {"cnn": 6, "dp_sweep": 18, "quick": 4}
 
 
 @pytest.mark.parametrize(
@@ -60,9 +60,16 @@ BAD_FILES = {
     "sweep: [workers]": '1: sweep cannot be ["workers"]. Give lines such as',
     "optimizer:\n  name: sgd\n  lr: .nan": "3: optimizer.lr cannot be NaN. Give a number",
     "optimizer: {name: sgd, nesterov: true}": "1: nesterov needs momentum. Give",
-    "optimizer: {lr: 1}": "1: optimizer has no name. Give sgd or adam",
-    "optimizer: rmsprop": '1: optimizer cannot be "rmsprop". Give sgd or adam.',
+    "optimizer: {lr: 1}": "1: optimizer has no name. Give sgd, adam or adamw",
+    "optimizer: rmsprop": '1: optimizer cannot be "rmsprop". Give sgd, adam or adamw.',
     "model: {name: mlp, hidden: [0]}": "1: model.hidden cannot be [0]. Give a list of widths",
+    "model: {name: cnn, hidden: [8]}": '1: unknown cnn option "hidden". It has none.',
+    "model: lenet": '1: model cannot be "lenet". Give mlp, cnn or FILE.py:build.',
+    "model: m.py": '1: model "m.py" names no function. Write FILE.py:build.',
+    "model: m.py:build": '1: "m.py" does not exist. A path starts from',
+    "seed: 1\ndataset: cifar": '2: "cifar" does not exist. A path starts from',
+    "dataset:": "1: dataset cannot be empty. Give mnist or a path.",
+    "lr_schedule: {name: step, gamma: 2}": "1: lr_schedule.gamma cannot be 2. Give a factor",
     "target_accuracy: 95": "1: target_accuracy cannot be 95. Give a fraction",
     "train_samples: 60001": "1: train_samples cannot be 60001. Give all, or",
     "transport: tcp": '1: transport cannot be "tcp". Give auto, shm or dask.',

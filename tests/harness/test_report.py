@@ -23,12 +23,14 @@ def finished(seconds, **fields):
 
 
 @pytest.fixture
-def comparison_of(read, mnist, tmp_path):
+def comparison_of(read, tmp_path):
     """Stores made-up records for an experiment's runs, and reads them back."""
 
     def comparison_of(content, record_for):
         experiment = read(content)
-        writer = ResultsWriter(tmp_path, experiment, describe_environment(mnist), "run `x` <y>")
+        writer = ResultsWriter(
+            tmp_path, experiment, describe_environment(experiment), "run `x` <y>"
+        )
         for run in (run for group in plan(experiment) for run in group):
             record = record_for(run)
             epochs = [EpochRecord(1, 0.5, 0.9, 1.0, 2.0)] if record.status == "ok" else []

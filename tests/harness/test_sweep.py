@@ -1,38 +1,21 @@
-import io
 import json
 import sys
 
 import pytest
 import safetensors.torch
 import torch
-from rich.console import Console
 from threadpoolctl import threadpool_info
 
 from harness import sweep as sweep_module
 from harness.errors import InputError
 from harness.experiment.plan import plan
 from harness.parity import Verdict
-from harness.progress import Progress
 from harness.provenance import describe_environment, run_id
 from harness.ranks import training
 from harness.ranks.trainee import open_trainee
-from harness.results import ResultsWriter, read_results
+from harness.results import read_results
 from reference_torch.models import mlp
-
-SMALL = "epochs: 2\ntrain_samples: 1000\ntarget_accuracy: 0.3\noptimizer.lr: 0.05\nworkers: 3\n"
-
-
-@pytest.fixture
-def sweep(workers, read, tmp_path):
-    def sweep(*overrides):
-        experiment, folder = read(SMALL, *overrides), tmp_path / "out"
-        writer = ResultsWriter(folder, experiment, describe_environment(workers.data), "test")
-        groups = plan(experiment)
-        progress = Progress(Console(file=io.StringIO()), [run for each in groups for run in each])
-        sweep_module.Sweep(workers, writer, progress).run(groups)
-        return read_results(folder)
-
-    return sweep
+from tests.harness.conftest import SMALL
 
 
 def test_both_frameworks_train_alike_and_are_measured_alike(sweep, tmp_path, mnist):
@@ -51,7 +34,7 @@ def test_both_frameworks_train_alike_and_are_measured_alike(sweep, tmp_path, mni
     assert runs.loc[1, ["transport", "sent_mb_per_epoch", "compute_s"]].isna().all()
     assert not ours.drop(columns="error").isna().any(axis=None)
 
-    inputs = torch.from_numpy(mnist.standardise(mnist.test.pixels))
+    inputs = torch.from_numpy(mnist.standardise(mnist.test.inputs))
     for run in runs.itertuples():
         epochs = results.epochs[results.epochs["run_id"] == run.run_id]
         assert epochs["epoch"].tolist() == [1, 2]
@@ -110,12 +93,16 @@ def test_somebody_elses_files_are_left_alone(sweep, tmp_path):
         sweep()
 
 
-def test_a_run_id_follows_the_settings_and_the_environment(read, mnist):
-    environment = describe_environment(mnist)
+def test_a_run_id_follows_the_settings_and_the_environment(read):
+    environment = describe_environment(read(SMALL))
     runs = [plan(read(SMALL, override))[0][0] for override in ("seed=0", "optimizer.lr=1")]
-    ids = [run_id(run, each) for run in runs for each in (environment, environment | {"data": ""})]
+    ids = [
+        run_id(run, each)
+        for run in runs
+        for each in (environment, environment | {"data": {"mnist": ""}})
+    ]
     assert len(set(ids)) == 4
-    assert run_id(plan(read(SMALL))[0][0], describe_environment(mnist)) == ids[0]
+    assert run_id(plan(read(SMALL))[0][0], describe_environment(read(SMALL))) == ids[0]
 
 
 @pytest.mark.parametrize("threads", [2, 1])

@@ -5,12 +5,14 @@ import psutil
 import pytest
 import torch
 
-from harness.experiment.settings import MLP, SGD, Settings
+from harness.experiment.settings import MLP, SGD, NoSchedule, Settings
 from harness.ranks.trainee import open_trainee
 from reference_torch.models import mlp
 
 SETTINGS = Settings(
     framework="torch",
+    dataset="mnist",
+    lr_schedule=NoSchedule(name="none"),
     model=MLP(name="mlp"),
     optimizer=SGD(name="sgd", lr=0.1),
     workers=3,
@@ -24,12 +26,12 @@ def test_ddp_gives_the_gradient_of_the_global_batch(workers, mnist, size):
         with open_trainee(job, settings, data) as trainee:
             trainee.restore(start)
             trainee.warm_up()
-            return trainee.step(np.arange(size)), trainee.gradients()
+            return trainee.step(np.arange(size))[0], trainee.gradients()
 
     start = workers.initial_state(SETTINGS)
     model = mlp(mnist.input_shape, 10, (128, 64))
     model.load_state_dict({name: torch.tensor(each) for name, each in start.weights.items()})
-    logits = model(torch.tensor(mnist.standardise(mnist.train.pixels[:size])))
+    logits = model(torch.tensor(mnist.standardise(mnist.train.inputs[:size])))
     expected = torch.nn.functional.cross_entropy(logits, torch.tensor(mnist.train.labels[:size]))
     expected.backward()
     for loss, gradients in workers.run(work, SETTINGS, start):

@@ -135,3 +135,17 @@ def test_an_unused_parameter_is_named(on_ranks):
 def test_replicas_of_different_shapes_are_refused(on_ranks):
     with pytest.raises(dist.RankError, match=r"ranks disagree.*\(1, 1\).*\(1, 2\)"):
         on_ranks(2, lambda rank: DistributedDataParallel(nn.Linear(rank + 1, 1)))
+
+
+def test_each_step_starts_from_rank_0s_buffers_also_after_a_change_of_type(on_ranks):
+    def work(rank):
+        norm = nn.BatchNorm1d(1, momentum=0.5)
+        norm.running_mean.fill_(8 + rank)
+        model, seen = nn.parallel.DistributedDataParallel(norm), []
+        for dtype in (impl.float32, impl.float64):
+            model.to(dtype).zero_grad()
+            (model(impl.full((2, 1), 4 * rank, dtype=dtype)).sum() * rank).backward()
+            seen.append((norm.running_mean.item(), norm.bias.grad.item()))
+        return seen
+
+    assert on_ranks(2, work) == [[(4, 1), (2, 1)], [(6, 1), (4, 1)]]

@@ -3,7 +3,7 @@ import pytest
 
 import impl
 from impl import models, nn
-from impl.data.images import load_mnist
+from impl.data.bundled import load_mnist
 from impl.parallel.ddp import DDPStrategy
 from impl.parallel.strategy import Samples
 from impl.train import loop
@@ -12,7 +12,7 @@ from impl.train import loop
 def train_on_mnist(rank, warm):
     data = load_mnist()
     train, test = (
-        Samples(impl.from_numpy(data.standardise(split.pixels[:n])), impl.tensor(split.labels[:n]))
+        Samples(impl.from_numpy(data.standardise(split.inputs[:n])), impl.tensor(split.labels[:n]))
         for split, n in [(data.train, 5000), (data.test, None)]
     )
     impl.manual_seed(rank)
@@ -43,7 +43,7 @@ def test_evaluation_on_three_ranks_scores_each_image_once(trained, mnist):
     model = models.mlp(mnist.input_shape, 10, (128, 64))
     for name, tensor in model.state_dict().items():
         tensor.numpy().flat = np.frombuffer(trained[0][1][name], np.float32)
-    guesses = model(impl.from_numpy(mnist.standardise(mnist.test.pixels))).argmax(1).numpy()
+    guesses = model(impl.from_numpy(mnist.standardise(mnist.test.inputs))).argmax(1).numpy()
     for epochs, _ in trained:
         assert [epoch.test_samples for epoch in epochs] == [10_000] * 3
         assert epochs[-1].test_correct == (guesses == mnist.test.labels).sum() > 8800
@@ -57,3 +57,20 @@ def test_an_epochs_traffic_is_its_gradients_alone(trained):
 
 def test_warming_up_changes_no_bit(trained, on_ranks):
     assert on_ranks(3, train_on_mnist, True)[0][1] == trained[0][1]
+
+
+def test_dropout_masks_follow_the_seed_the_step_and_the_rank(on_ranks):
+    def work(rank, draws_before):
+        model, masks = nn.Sequential(nn.Dropout(), nn.Linear(64, 2)), []
+        model[0].register_forward_hook(lambda _, args, out: masks.append(out.numpy().tobytes()))
+        optimizer = impl.optim.SGD(model.parameters())
+        strategy = DDPStrategy(model, optimizer, nn.CrossEntropyLoss())
+        samples = Samples(impl.ones(4, 64), impl.zeros(4).long())
+        impl.rand(draws_before)
+        state = loop.TrainState(model, optimizer)
+        list(loop.fit(strategy, state, samples, samples, epochs=2, batch_size=2, seed=0))
+        return masks[:2] + masks[3:5]  # without the evaluations
+
+    first, second = on_ranks(2, work, 0), on_ranks(2, work, 5)
+    assert first == second
+    assert len({mask for masks in first for mask in masks}) == 8

@@ -1,0 +1,47 @@
+"""A run's model and schedule, in either framework: `fw` is `impl` or `torch`."""
+
+import math
+from types import ModuleType
+from typing import Any
+
+from harness.experiment.settings import Cosine, Exponential, ModelFile, NoSchedule, Settings, Step
+from impl.data.labelled import LabelledData
+
+
+def build_model(fw: ModuleType, models: ModuleType, settings: Settings, data: LabelledData) -> Any:
+    """`models` has the framework's built-in ones."""
+    fw.manual_seed(settings.seed)
+    chosen = settings.model
+    if not isinstance(chosen, ModelFile):
+        return getattr(models, chosen.name)(data.input_shape, data.num_classes, **chosen.options())
+    model = chosen.code.load()(fw, data.input_shape, data.num_classes)
+    if not isinstance(model, fw.nn.Module):
+        raise TypeError(
+            f"{chosen.code.function} returned {type(model).__qualname__}, not a module of the "
+            "framework that it was given. Build the model from its first argument, as in fw.nn"
+        )
+    return model
+
+
+def build_schedule(fw: ModuleType, optimizer: Any, settings: Settings) -> Any:
+    """It is stepped after each step of the optimiser. None if the rate stays as it is."""
+    chosen, schedules = settings.lr_schedule, fw.optim.lr_scheduler
+    if isinstance(chosen, NoSchedule):
+        return None
+    warm, epoch_steps = chosen.warmup_steps, steps_per_epoch(settings)
+    if isinstance(chosen, Cosine):
+        steps = max(1, epoch_steps * settings.epochs - warm)
+        main = schedules.CosineAnnealingLR(optimizer, steps, chosen.eta_min)
+    elif isinstance(chosen, Step):
+        main = schedules.StepLR(optimizer, chosen.step_size or epoch_steps, chosen.gamma)
+    else:
+        gamma = chosen.gamma if isinstance(chosen, Exponential) else 1.0
+        main = schedules.ExponentialLR(optimizer, gamma)
+    if not warm:
+        return main
+    warm_up = schedules.LinearLR(optimizer, 1 / (warm + 1), total_iters=warm)
+    return schedules.SequentialLR(optimizer, [warm_up, main], [warm])
+
+
+def steps_per_epoch(settings: Settings) -> int:
+    return math.ceil(settings.train_samples / settings.batch_size)

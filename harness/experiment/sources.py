@@ -1,0 +1,110 @@
+"""The data sets and model files that an experiment names, read and tried before any run."""
+
+import traceback
+from pathlib import Path
+from typing import Any
+
+import impl
+from harness.building import build_model
+from harness.errors import InputError
+from harness.experiment.located import Located, quoted
+from harness.experiment.settings import ModelFile, Settings, folded
+from harness.usercode import UserCode
+from impl import models
+from impl.data.bundled import load_mnist
+from impl.data.labelled import DataError, LabelledData
+from impl.data.reading import read
+
+_TRIAL_SAMPLES = 3
+
+
+class Sources:
+    """Each is read once. A path starts from the experiment file's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.datasets: dict[str, LabelledData] = {}
+        self._models: dict[str, ModelFile] = {}
+        self._tried: set[tuple[Any, str]] = set()
+
+    def dataset(self, given: Located) -> str:
+        """The name under which `datasets` has it."""
+        if isinstance(given.value, dict | list | bool | None) or not str(given.value).strip():
+            raise InputError(
+                given.where, f"dataset cannot be {given.shown()}. Give mnist or a path."
+            )
+        name = "mnist" if folded(given.value) == "mnist" else _as_text(str(given.value))
+        if name not in self.datasets:
+            try:
+                loaded = load_mnist() if name == "mnist" else read(self._path(name, given))
+            except DataError as error:
+                raise InputError(*error.args) from None
+            self.datasets[name] = loaded
+        return name
+
+    def model_file(self, given: Located) -> ModelFile:
+        name = _as_text(given.value)
+        if name not in self._models:
+            file, _, function = name.rpartition(":")
+            if not function.isidentifier():
+                raise InputError(
+                    given.where, f"model {given.shown()} names no function. Write FILE.py:build."
+                )
+            try:
+                code = UserCode.read(self._path(file, given), function)
+            except SyntaxError as error:
+                where = f"{error.filename or file}:{error.lineno or 1}"
+                raise InputError(where, f"{error.msg}. Fix the file.") from None
+            except (OSError, ValueError, ImportError) as error:
+                raise InputError(given.where, f"{file} cannot be read: {error}.") from None
+            self._models[name] = ModelFile(name=name, code=code)
+        return self._models[name]
+
+    def try_model(self, settings: Settings, where: str) -> None:
+        """Building a model that does not suit the data is bad input, not a failed run."""
+        chosen, data = settings.model, self.datasets[settings.dataset]
+        if chosen.name == "mlp" or (chosen, settings.dataset) in self._tried:  # it suits any
+            return
+        self._tried.add((chosen, settings.dataset))
+        try:
+            model = build_model(impl, models, settings, data)
+            if isinstance(chosen, ModelFile):
+                _try_forward(model, data)
+        except (Exception, SystemExit) as error:
+            files = (
+                [each.path for each in chosen.code.sources] if isinstance(chosen, ModelFile) else []
+            )
+            frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in files]
+            place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else where
+            cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+            raise InputError(place, f"model {quoted(chosen.name)} failed with {cause}.") from None
+
+    def _path(self, text: str, given: Located) -> Path:
+        """What a flag gives may also start from the current folder, as a shell completes it."""
+        try:
+            path = Path(text).expanduser()
+            starts = [Path(), self._folder] if given.where.startswith("--") else [self._folder]
+            return next(start / path for start in starts if (start / path).exists())
+        except (StopIteration, OSError, RuntimeError, ValueError):
+            raise InputError(
+                given.where,
+                f"{quoted(text)} does not exist. A path starts from {self._folder.resolve()}, "
+                "where the experiment file is.",
+            ) from None
+
+
+def _try_forward(model: impl.nn.Module, data: LabelledData) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError("it has no parameter to train")
+    inputs = impl.from_numpy(data.standardise(data.train.inputs[:_TRIAL_SAMPLES]))
+    logits, expected = model.eval()(inputs), (len(inputs), data.num_classes)
+    if not isinstance(logits, impl.Tensor):
+        raise TypeError(f"it must return one tensor of logits, not {type(logits).__name__}")
+    shape = logits.shape
+    if len(shape) != 2 or shape[0] != expected[0] or shape[1] < expected[1]:
+        raise ValueError(f"for inputs {inputs.shape} it must return logits {expected}, not {shape}")
+
+
+def _as_text(path: str) -> str:
+    """The same path, in a form that no spreadsheet takes for a formula."""
+    return f"./{path}" if path.startswith(tuple("=+-@\t\r")) else path

@@ -1,0 +1,215 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import impl
+from harness import parity
+from harness.building import build_schedule
+from harness.errors import InputError
+from harness.experiment.plan import plan
+from harness.experiment.reading import read_experiment
+from harness.provenance import describe_environment, run_id
+from harness.ranks import probing
+from harness.ranks.trainee import advance, open_trainee
+from harness.report.comparison import compare
+from harness.report.pages import write_report
+
+ROOT = Path(__file__).parents[2]
+RESNET = f"model={ROOT}/examples/resnet.py:build"
+AWKWARD = """
+from parts.mask import causal
+
+def build(fw, input_shape, num_classes):
+    class Net(fw.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = fw.nn.Conv2d(1, 4, 7, stride=7)
+            self.conv.bias.requires_grad_(False)
+            self.encoder = fw.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+            self.register_buffer("mask", causal(fw, 16))
+            self.head = fw.nn.Linear(64, num_classes)
+
+        def forward(self, x):
+            x = self.conv(x).view(len(x), -1).view(-1, 16, 4)  # not in channels-last memory
+            x = fw.nn.functional.scaled_dot_product_attention(x, x, x, None, 0.1)
+            return self.head(self.encoder(x, self.mask).flatten(1) + NOISE)
+
+    return Net()
+"""
+
+
+def write_model(noise="0", fill='float("-inf")'):
+    Path("parts").mkdir(exist_ok=True)
+    Path("parts/mask.py").write_text(f"causal = lambda fw, n: fw.full((n, n), {fill}).triu(1)")
+    Path("random.py").write_text(AWKWARD.replace("NOISE", noise))  # a name that Python has too
+    return "model=random.py:build"
+
+
+@pytest.fixture
+def check(workers, read):
+    return lambda *overrides: parity.check_parity(
+        workers, read("train_samples: 1000\nworkers: 2", *overrides).cells[0]
+    )
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("model=cnn", "optimizer=adamw", "lr_schedule={name: cosine, warmup_steps: 3}"),
+        ("model=cnn", "workers=3", "batch_size=2", "train_samples=5", "lr_schedule=step"),
+        ("model=cnn", "workers=1", "batch_size=500", "optimizer={name: adam, amsgrad: true}"),
+    ],
+)
+def test_the_cnn_passes_parity(check, overrides):
+    verdict = check(*overrides)
+    assert verdict.outcome == "pass"
+    assert parity.WITHOUT_DROPOUT not in verdict.detail
+
+
+def test_an_awkward_model_passes_parity_with_dropout_off_and_says_so(check):
+    verdict = check(write_model())
+    assert verdict.outcome == "pass"
+    assert verdict.detail.endswith(parity.WITHOUT_DROPOUT)
+
+
+def test_other_randomness_gives_no_verdict(check):
+    verdict = check(write_model(noise="fw.randn(1)"), "workers=1")
+    assert (verdict.outcome, "random numbers" in verdict.detail) == ("unchecked", True)
+
+
+def test_a_model_that_differs_between_the_frameworks_fails(check):
+    assert check(write_model(noise='(fw.__name__ == "torch") / 100'), "workers=1").outcome == "fail"
+
+
+def test_wrong_running_statistics_fail(check, monkeypatch):
+    def follow(job, settings, data, *args):
+        momentum = impl.nn.BatchNorm2d.momentum = property(lambda self: 0.11, lambda *_: None)
+        try:
+            return momentum and probing.follow(job, settings, data, *args)
+        finally:
+            del impl.nn.BatchNorm2d.momentum
+
+    monkeypatch.setattr(probing, "follow", follow)
+    assert "the buffer 3.norm.running_" in check(RESNET, "workers=1").detail
+
+
+def test_a_schedule_that_goes_wrong_late_fails(check, monkeypatch):
+    def rates(job, settings, data):
+        found = probing.rates(job, settings, data)
+        found[40] *= 1.01 if settings.framework == "impl" else 1
+        return found
+
+    monkeypatch.setattr(probing, "rates", rates)
+    verdict = check("lr_schedule=exponential")
+    assert (verdict.outcome, verdict.detail[:26]) == ("fail", "step 41: the learning rate")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("{name: cosine, warmup_steps: 3}", [0.25, 0.5, 0.75, 1, 0.75, 0.25]),
+        ("{name: constant, warmup_steps: 1}", [0.5, 1, 1, 1, 1, 1]),
+        ("step", [1, 1, 0.1, 0.1, 0.01, 0.01]),
+        ("{name: step, step_size: 4, gamma: 0.5}", [1, 1, 1, 1, 0.5, 0.5]),
+        ("{name: exponential, gamma: 0.5}", [1, 0.5, 0.25, 0.125, 0.0625, 0.03125]),
+    ],
+)
+def test_a_schedule_advances_with_each_step(read, schedule, expected):
+    settings = read(f"train_samples: 100\nlr_schedule: {schedule}").cells[0]
+    optimizer = impl.optim.SGD([impl.ones(1)], lr=1)
+    assert advance(build_schedule(impl, optimizer, settings), 6) == pytest.approx(expected)
+
+
+def test_own_model_and_data_from_file_to_report(sweep, mnist, tmp_path):
+    keep = mnist.train.labels[:2000] < 4
+    images = np.repeat(
+        mnist.train.inputs[:2000][keep, 0, 2:26, 4:24, None], 3, 3
+    )  # colour, 24 x 20
+    np.savez("=own.npz", x_train=images, y_train=mnist.train.labels[:2000][keep])
+    results = sweep(RESNET, "dataset==own.npz", "train_samples=all", "lr_schedule=cosine")
+    runs = results.runs
+    assert set(zip(runs["status"], runs["parity"], runs["dataset"], strict=True)) == {
+        ("ok", "pass", "./=own.npz")
+    }
+    assert (runs["test_samples"] + runs["train_samples"]).tolist() == [keep.sum()] * 2
+    assert runs["test_accuracy"].min() > 0.6
+
+    data = impl.data.reading.read(Path("=own.npz"))
+    model = (
+        read_experiment(Path("sweep.yaml"), [RESNET])
+        .cells[0]
+        .model.code.load()(torch, (3, 24, 20), 4)
+    )
+    for run in runs.itertuples():  # with the running statistics that were scored
+        saved = tmp_path / "out" / "runs" / run.run_id / "model.safetensors"
+        model.load_state_dict(safetensors.torch.load_file(saved))
+        guesses = model.eval()(torch.from_numpy(data.standardise(data.test.inputs))).argmax(1)
+        assert (guesses.numpy() == data.test.labels).mean() == pytest.approx(run.test_accuracy)
+
+    page = write_report(compare(results), tmp_path / "out").read_text()
+    assert "20% of its samples are a hold-out, drawn with seed 0" in page
+    assert parity.WITHOUT_DROPOUT in page
+
+
+def test_the_reference_convolves_channels_last(workers, read):
+    def work(job, settings, data):
+        with open_trainee(job, settings, data) as trainee:
+            return trainee.model[3].weight.is_contiguous(memory_format=torch.channels_last)
+
+    assert workers.run(work, read("model: cnn\nframework: torch").cells[0]) == [True]
+
+
+def test_a_run_id_follows_the_modules_that_a_model_file_imports(read):
+    def first_id(**changes):
+        experiment = read("seed: 0", write_model(**changes))
+        environment = json.loads(json.dumps(describe_environment(experiment)))
+        return run_id(plan(experiment)[0][0], environment)
+
+    assert first_id() == first_id() != first_id(fill="-1e9")
+
+
+def test_paths_start_from_the_experiment_file(read):
+    Path("sub").mkdir()
+    Path("sub/d.csv").write_text("0,1,2\n1,3,4\n0,5,6\n1,7,8\n0,9,9")
+    Path("sub/m.py").write_text("make = lambda fw, shape, classes: fw.nn.Linear(*shape, classes)")
+    Path("sub/e.yaml").write_text("dataset: d.csv\nmodel: m.py:make")
+    for flags in ([], ["dataset=sub/d.csv"], ["dataset=d.csv"]):
+        assert read_experiment(Path("sub/e.yaml"), flags).cells[0].train_samples == 4
+    with pytest.raises(InputError, match=r"cnn needs images .* not samples of shape \(2,\)"):
+        read_experiment(Path("sub/e.yaml"), ["model=cnn"])
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def build(:", r"m.py:1: invalid syntax"),
+        ("import sys\nsys.exit(3)", r"m.py:2: .* failed with SystemExit: 3"),
+        ("x = 1", r"sweep.yaml:1: .* has no function build"),
+        ("def build(fw, *_):\n  return fw.nn.LSTM()", r"m.py:2: .* no attribute 'LSTM'"),
+        ("build = lambda fw, *_: None", r"sweep.yaml:1: .* returned NoneType"),
+        ("build = lambda fw, *_: fw.nn.Linear(28, 10)", r".* must return logits \(3, 10\)"),
+        ("build = lambda fw, *_: fw.nn.Flatten()", r".* no parameter to train"),
+    ],
+)
+def test_a_bad_model_file_is_bad_input(read, source, message):
+    Path("m.py").write_text(source)
+    with pytest.raises(InputError, match=message):
+        read("model: m.py:build")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "target", "epochs"),
+    [((), 0.907, 8), (("optimizer=adam", "batch_size=64"), 0.98, 3)],
+)
+def test_the_cnn_reaches_its_accuracy_in_time(workers, overrides, target, epochs):
+    def work(job, settings, data):
+        with open_trainee(job, settings, data) as trainee:
+            return any(each.test_correct > target * each.test_samples for each in trainee.epochs())
+
+    flags = [*overrides, f"epochs={epochs}", "workers=2"]
+    settings = read_experiment(ROOT / "experiments" / "cnn.yaml", flags).cells[0]
+    assert workers.run(work, settings) == [True, True]
