@@ -37,8 +37,12 @@ def test_the_example_experiment_is_valid(tmp_path):
 
 
 def test_every_public_name_setting_and_column_is_documented():
-    modules = [impl, impl.autograd, impl.nn, impl.nn.functional, impl.optim]
+    modules = [impl, impl.autograd, impl.nn, impl.nn.functional, impl.optim, impl.data]
+    modules += [impl.cuda, impl.nn.init, impl.nn.utils, impl.optim.lr_scheduler]
     names = [name for each in (*modules, impl.distributed, impl.parallel) for name in each.__all__]
+    names += [
+        name for kind in (impl.Tensor, impl.nn.Module) for name in dir(kind) if name[0] != "_"
+    ]
     names += [*Settings.model_fields, *Overall.model_fields]
     names += [field.name for record in (RunRecord, EpochRecord) for field in fields(record)]
     in_code_font = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", MANUAL))))

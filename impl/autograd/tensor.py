@@ -232,7 +232,7 @@ def apply(op: Op, *args: Any) -> Tensor:
 
     results = dispatch(op.forward, *values)
     result = results[0] if op.extras else results
-    if op.may_be_view and np.may_share_memory(result, values[0]):
+    if op.may_be_view and (np.may_share_memory(result, values[0]) or not result.size):
         out = wrap(result, versions[0])
         out._view = views.View(args[0], op if enabled else None, args[1:], out._version.rewrites)
     else:

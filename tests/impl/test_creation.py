@@ -42,3 +42,31 @@ print((impl.ones(1) / 0).item())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("[]\ninf\n", "")
+
+
+@pytest.mark.parametrize(
+    ("make", "text"),
+    [
+        (
+            lambda: impl.tensor([[1.5, -2], [0.25, 4]]),
+            "tensor([[ 1.50, -2.00],\n        [ 0.25,  4.00]])",
+        ),
+        (
+            lambda: impl.ones(1, requires_grad=True).exp(),
+            "tensor([2.7183], grad_fn=<exp backward>)",
+        ),
+        (lambda: impl.zeros(0, 3).half(), "tensor([], size=(0, 3), dtype=impl.float16)"),
+        (lambda: impl.arange(2000), "tensor([   0,    1,    2, ..., 1997, 1998, 1999])"),
+    ],
+)
+def test_a_repr_is_readable(make, text):
+    assert repr(make()) == text
+
+
+def test_a_generator_has_its_own_stream():
+    def draws(disturb):
+        generator = impl.Generator().manual_seed(5)
+        impl.rand(disturb)
+        return impl.randperm(20, generator=generator).tolist()
+
+    assert draws(1) == draws(2) != sorted(draws(1)) == list(range(20))

@@ -11,8 +11,9 @@ import impl
 from tests.torch_oracle import assert_close, assert_matches_torch
 
 BINARY = [operator.add, operator.sub, operator.mul, operator.truediv, operator.eq, operator.ne]
-DTYPES = ["bool", "uint8", "int32", "int64", "float32", "float64"]
+DTYPES = ["bool", "uint8", "int32", "int64", "float16", "float32", "float64"]
 LABELS = np.array([3, 0, 4, 1, 1])
+TIES = np.array([[2, 2, 0], [0, 0, 0], [2, 1, 0]], np.float32)
 EXTREMES = np.array([[np.nan, 1, -1], [np.inf, 0, 2], [-np.inf, 1, 2], [1e4, -1e4, 0]], np.float32)
 
 
@@ -76,6 +77,15 @@ CASES = {
     "linear 3-d": (linear, (2, 5, 3), (4, 3), (4,)),
     "linear empty": (linear, (0, 3), (4, 3), (4,)),
     "linear strided": (lambda fw, x, w, b: linear(fw, x.T, w.T, b[::2]).T, (3, 5), (3, 4), (8,)),
+    "ties": (lambda fw, a: a.max() + a.amin(0) + a.max(0).values + a.maximum(a.flip(0)), TIES),
+    "at the bounds": (
+        lambda fw, a: a.clamp(0, 2) + a.abs() + a.std(1)[:, None] + a.norm(dim=0),
+        TIES,
+    ),
+    "zero to a power": (lambda fw, a: a ** a.flip(0) + 2**a, TIES),
+    "masked softmax": (lambda fw, a: a.softmax(1) + a.logsumexp(1, True), EXTREMES[2:]),
+    "large logits": (lambda fw, a: a.sigmoid() + fw.nn.functional.logsigmoid(a), EXTREMES[3]),
+    "NumPy's names": (lambda fw, a: a.sum(axis=1, keepdims=True) + a.argmax(axis=0), (2, 3)),
     "relu": (relu, (5, 3)),
     "relu 0-d": (relu, ()),
     "relu strided": (lambda fw, a: relu(fw, a.T).T[::2].sum(), (5, 3)),
@@ -143,17 +153,26 @@ def test_the_oracle_can_fail():
         (lambda a: a.reshape(-2, 3), RuntimeError, "not a shape"),
         (lambda a: a.fill_(None), TypeError, "a tensor or a number"),
         (lambda a: a.to(np.float32), TypeError, "such as impl.float32"),
-        (lambda a: impl.Tensor(a.shape), TypeError, "impl.zeros"),
+        (lambda a: impl.Tensor(1.5), TypeError, "impl.tensor"),
         (lambda a: a.sum(2), IndexError, "out of range"),
-        (lambda a: a[a == 1], NotImplementedError, "indexing"),
+        (lambda a: a[a.T == 1], IndexError, r"mask of shape \(3, 2\) does not fit"),
+        (lambda a: a[a], IndexError, "integers or bools"),
+        (lambda a: a.gather(1, impl.tensor([[-1]])), IndexError, "index -1 is out of bounds"),
+        (lambda a: impl.cat([a, a.T]), RuntimeError, r"tensor 1 has shape \(3, 2\)"),
+        (lambda a: a.long() // 0, ZeroDivisionError, "by zero"),
+        (lambda a: impl.zeros(1, pin_memory=True), TypeError, "pin_memory"),
         (lambda a: a.item(), RuntimeError, "6 elements"),
         (lambda a: linear(impl, a, a.T), RuntimeError, "does not fit"),
         (lambda a: linear(impl, a, a, impl.ones(3)), RuntimeError, "bias must be"),
-        (lambda a: linear(impl, a.numpy(), a), TypeError, "from_numpy"),
+        (lambda a: linear(impl, a.numpy(), a), TypeError, "numpy.ndarray. See impl.tensor"),
         (lambda a: cross_entropy()(impl, a, impl.tensor([0, 3])), IndexError, "target 3"),
         (lambda a: cross_entropy()(impl, a, impl.tensor([-1, 0])), IndexError, "target -1"),
-        (lambda a: cross_entropy()(impl, a, impl.tensor([0])), ValueError, r"\(N,\)"),
-        (lambda a: cross_entropy(label_smoothing=0.1)(impl, a, a), TypeError, "label_smoothing"),
+        (
+            lambda a: cross_entropy()(impl, a, impl.tensor([0])),
+            ValueError,
+            r"got \(2, 3\) and \(1,\)",
+        ),
+        (lambda a: cross_entropy(size_average=True)(impl, a, a), TypeError, "size_average"),
     ],
 )
 def test_bad_arguments_are_named(call, error, message):

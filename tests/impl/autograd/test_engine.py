@@ -65,13 +65,22 @@ def test_changing_a_tensor_that_was_not_saved_is_fine():
     assert x.grad.tolist() == [3, 4]
 
 
-def test_in_place_calls_stay_out_of_the_graph():
-    with pytest.raises(RuntimeError, match="in-place"):
-        leaf(1).add_(1)
-    with pytest.raises(RuntimeError, match="in-place"):
-        impl.ones(1).mul_(leaf(1))
-    with pytest.raises(RuntimeError, match="cannot be stored"):
-        impl.tensor([1]).div_(2)
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        (lambda x: x, "^a leaf that requires grad"),
+        (lambda x: x[1:], "a view of a leaf"),
+        (lambda x: impl.no_grad()(impl.t)(x * 1), "made under no_grad"),
+        (lambda x: (x * 1).expand(3, 2), "expanded"),
+        (lambda x: x.long(), "cannot be stored"),
+    ],
+)
+def test_an_in_place_call_that_cannot_be_right_changes_nothing(target, message):
+    tensor = target(leaf(1, 2))
+    before = tensor.tolist()
+    with pytest.raises(RuntimeError, match=message):
+        tensor.div_(2)
+    assert tensor.tolist() == before
 
 
 def test_a_graph_is_freed_without_the_cycle_collector():

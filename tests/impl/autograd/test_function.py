@@ -45,3 +45,42 @@ def test_a_wrong_backward_is_named(returned, message):
 
     with pytest.raises(RuntimeError, match=f"Wrong.backward returned .*{message}"):
         Wrong.apply(impl.ones(3, requires_grad=True)).sum().backward()
+
+
+def test_the_rest_of_ctx_matches_torch():
+    def use(fw, a):
+        class Shift(fw.autograd.Function):
+            @staticmethod
+            def forward(x):
+                return x.mul_(3), x * 2, x + 1
+
+            @staticmethod
+            def setup_context(ctx, inputs, output):
+                ctx.mark_dirty(inputs[0])
+                ctx.mark_non_differentiable(output[1])
+                ctx.set_materialize_grads(False)
+
+            @staticmethod
+            def backward(ctx, of_dirty, of_constant, of_unused):
+                assert of_unused is None
+                return of_dirty * 3
+
+        x = a * 1
+        view = x[1:]
+        same, constant, _ = Shift.apply(x)
+        assert (same is x, constant.requires_grad) == (True, False)
+        return view * constant[1:]
+
+    assert_matches_torch(use, (3,))
+
+
+@pytest.mark.parametrize("changed", [0, 1])
+def test_an_output_that_is_the_input_cannot_bypass_backward(changed):
+    class Reversed(impl.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.view_as(x))
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    x = impl.ones(2, requires_grad=True) * 1
+    pair = x, Reversed.apply(x)
+    with pytest.raises(RuntimeError, match="returned by a Function"):
+        (pair[changed].mul_(2) + pair[1]).sum().backward()

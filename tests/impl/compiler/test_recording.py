@@ -29,7 +29,7 @@ def learner(build_optimizer):
 def test_a_recorded_mlp_step_replays_on_new_data_with_the_eager_result(
     build_optimizer, mnist, monkeypatch
 ):
-    x = impl.from_numpy(mnist.standardise(mnist.train.pixels[:320]))
+    x = impl.from_numpy(mnist.standardise(mnist.train.inputs[:320]))
     y = impl.from_numpy(mnist.train.labels)
     first, *later = [(x[i : i + 64], y[i : i + 64]) for i in range(0, 320, 64)]
 

@@ -92,3 +92,49 @@ def test_modes_reach_every_layer():
     model = tied(impl).eval()
     assert not any(module.training for module in model.modules())
     assert all(module.training for module in model.train().modules())
+
+
+def assorted(fw):
+    net = fw.nn.Module()
+    net.register_buffer("late", None)
+    net.register_buffer("mask", fw.ones(2), persistent=False)
+    net.register_buffer("count", fw.tensor(1))
+    net.late = fw.zeros(1)
+    net.layers = fw.nn.ModuleList([fw.nn.Linear(1, 1), fw.nn.BatchNorm1d(2), fw.nn.Linear(3, 3)])
+    net.layers.insert(1, fw.nn.LayerNorm(4))
+    del net.layers[0]
+    net.layers += net.layers[-1:]
+    net.layers[0] = fw.nn.Embedding(2, 5)
+    net.named = fw.nn.ModuleDict({"b": fw.nn.Linear(1, 2), "a": fw.nn.Sequential()})
+    net.named["a"].append(fw.nn.Linear(2, 1))
+    net.scales = fw.nn.ParameterList([fw.ones(1), fw.nn.Parameter(fw.ones(2))])
+    return net
+
+
+def test_containers_and_buffers_are_listed_and_converted_as_in_torch():
+    def listings(fw):
+        net, visited = assorted(fw).double(), []
+        net.apply(lambda module: visited.append(type(module).__name__))
+        named = [net.state_dict().items(), net.named_buffers(), net.named_parameters("net")]
+        return visited, [(k, x.shape, str(x.dtype)[-5:]) for each in named for k, x in each]
+
+    assert listings(impl) == listings(torch)
+
+
+def test_a_converted_model_keeps_its_parameters_and_trains_on():
+    layer = nn.Linear(2, 1)
+    optimizer, weight = impl.optim.SGD(layer.parameters(), lr=1), layer.weight
+    layer(impl.ones(2)).backward()
+    layer.to("cpu", impl.float64)(impl.ones(2).double()).backward()
+    expected = weight - 2
+    optimizer.step()
+    assert layer.weight is weight
+    assert_close(weight, expected)
+
+
+def test_the_cnn_is_the_references():
+    ours, theirs = (each.cnn((1, 28, 28), 10) for each in (models, torch_models))
+    theirs.load_state_dict(torch_state(ours))
+    x = impl.randn(5, 1, 28, 28)
+    assert_close(ours(x), theirs(torch.tensor(x.numpy())))
+    assert sum(each.numel() for each in ours.parameters()) == 20_522

@@ -10,7 +10,11 @@ CONFIGURATIONS = [
     ("SGD", {"lr": 0.1, "momentum": 0.9}),
     ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.2}),
     ("SGD", {"lr": 1, "momentum": 0.5, "nesterov": True}),
+    ("SGD", {"lr": 0.1, "momentum": 0.5, "weight_decay": 0.2, "maximize": True, "foreach": True}),
     ("Adam", {}),
+    ("Adam", {"betas": (0.5, 0.5), "amsgrad": True, "maximize": True, "weight_decay": 0.1}),
+    ("AdamW", {}),
+    ("AdamW", {"lr": 0.1, "weight_decay": 0.5, "amsgrad": True}),
     ("Adam", {"lr": 0.1, "betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0.2}),
 ]
 
@@ -79,9 +83,28 @@ def test_state_of_another_shape_is_refused():
         (lambda p: impl.optim.SGD([]), ValueError),
         (lambda p: impl.optim.SGD([p * 2]), TypeError),
         (lambda p: impl.optim.Adam([p], betas=(0.9, 1)), ValueError),
-        (lambda p: impl.optim.Adam([{"params": [p], "amsgrad": True}]), NotImplementedError),
+        (lambda p: impl.optim.Adam([{"params": [p], "capturable": True}]), NotImplementedError),
     ],
 )
 def test_bad_options_are_refused(build, error):
     with pytest.raises(error):
         build(impl.ones(1, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda utils, p: utils.clip_grad_norm_(p, 1),
+        lambda utils, p: utils.clip_grad_norm_(iter(p), 100, 1),
+        lambda utils, p: utils.clip_grad_norm_(p[0], 0.5, "inf"),
+        lambda utils, p: utils.clip_grad_value_(p, 2),
+    ],
+)
+def test_clipping_matches_torch(clip):
+    def clipped(fw):
+        parameters = [fw.ones(3, requires_grad=True) for _ in range(3)]
+        (parameters[0] * fw.tensor([1, -4, 0]) + parameters[1] * 3).sum().backward()
+        norm = clip(fw.nn.utils, parameters)
+        return fw.cat([parameters[0].grad, parameters[1].grad, fw.tensor([norm or 0.0])])
+
+    assert_close(clipped(impl), clipped(torch))

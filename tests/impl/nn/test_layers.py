@@ -1,0 +1,198 @@
+"""Each layer beside torch's: the same state, then two training steps and an evaluation."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings, strategies as st
+
+import impl
+from impl import nn
+from impl.nn import dropout
+from tests.torch_oracle import assert_close, assert_matches_torch, torch_state
+
+IMAGES, ROWS, SEQUENCES = (11, 4, 7, 6), (5, 6), (3, 5, 8)
+CLASSES, FUTURE = np.array([3, 0, 4, 1, 1]), np.triu(np.ones((5, 5), bool), 1)
+PADDING = np.arange(5) >= np.array([[5], [3], [1]])
+SHARES = np.linspace(0.1, 0.9, 30).reshape(ROWS)
+
+
+def weights(fw):
+    return fw.linspace(1, 2, 6).double()
+
+
+def encoder(fw, **options):
+    layer = fw.nn.TransformerEncoderLayer(8, 2, 16, 0, **options)
+    return fw.nn.TransformerEncoder(layer, 2, fw.nn.LayerNorm(8))
+
+
+LAYERS = {
+    "Conv2d": (lambda fw: fw.nn.Conv2d(4, 6, (3, 2), 2, (1, 2), (2, 1), 2), IMAGES),
+    "Conv2d same": (lambda fw: fw.nn.Conv2d(4, 5, 4, padding="same", bias=False), IMAGES),
+    "Conv2d reflect": (lambda fw: fw.nn.Conv2d(4, 4, 3, 1, (1, 2), padding_mode="reflect"), IMAGES),
+    "Conv2d empty": (lambda fw: fw.nn.Conv2d(4, 2, 3), (0, 4, 5, 5)),
+    "AvgPool2d": (lambda fw: fw.nn.AvgPool2d(3, 2, 1, True, False), IMAGES),
+    "MaxPool2d": (lambda fw: fw.nn.MaxPool2d(2, 1, 1, 2, False, True), IMAGES),
+    "AdaptiveAvgPool2d": (lambda fw: fw.nn.AdaptiveAvgPool2d((3, None)), IMAGES),
+    "BatchNorm1d": (lambda fw: fw.nn.BatchNorm1d(6), ROWS),
+    "BatchNorm1d cumulative": (lambda fw: fw.nn.BatchNorm1d(5, 0.1, None), SEQUENCES),
+    "BatchNorm2d": (lambda fw: fw.nn.BatchNorm2d(4, momentum=0.3, affine=False), IMAGES),
+    "BatchNorm2d untracked": (lambda fw: fw.nn.BatchNorm2d(4, track_running_stats=False), IMAGES),
+    "LayerNorm": (lambda fw: fw.nn.LayerNorm((5, 8), bias=False), SEQUENCES),
+    "Embedding": (lambda fw: fw.nn.Embedding(5, 3, -4), CLASSES),
+    "activations": (
+        lambda fw: fw.nn.Sequential(
+            *(fw.nn.Linear(6, 6), fw.nn.LeakyReLU(0.2, True), fw.nn.GELU("tanh"), fw.nn.SiLU(True)),
+            *(fw.nn.Dropout(0), fw.nn.Tanh(), fw.nn.Softmax(0), fw.nn.Identity(), fw.nn.Sigmoid()),
+            *(fw.nn.LogSoftmax(1), fw.nn.Linear(6, 6), fw.nn.ReLU(inplace=True)),
+        ),
+        ROWS,
+    ),
+    "attention": (lambda fw: fw.nn.MultiheadAttention(8, 2), SEQUENCES, (4, 5, 8), (4, 5, 8)),
+    "attention, one sequence": (lambda fw: fw.nn.MultiheadAttention(8, 4, 0, False), *[(5, 8)] * 3),
+    "attention, padded": (
+        lambda fw: fw.nn.MultiheadAttention(8, 2, batch_first=True),
+        *[SEQUENCES] * 3,
+        PADDING,
+    ),
+    "encoder": (lambda fw: encoder(fw, batch_first=True), SEQUENCES, FUTURE, PADDING),
+    "encoder, norm first": (lambda fw: encoder(fw, activation="gelu", norm_first=True), SEQUENCES),
+    "CrossEntropyLoss": (
+        lambda fw: fw.nn.CrossEntropyLoss(weights(fw), ignore_index=0, label_smoothing=0.2),
+        ROWS,
+        CLASSES,
+    ),
+    "CrossEntropyLoss on shares": (
+        lambda fw: fw.nn.CrossEntropyLoss(weights(fw), label_smoothing=0.2),
+        ROWS,
+        SHARES,
+    ),
+    "NLLLoss": (lambda fw: fw.nn.NLLLoss(weights(fw), reduction="sum"), ROWS, CLASSES),
+    "MSELoss": (lambda fw: fw.nn.MSELoss(), ROWS, ROWS),
+    "L1Loss": (lambda fw: fw.nn.L1Loss(reduction="none"), ROWS, ROWS),
+    "BCELoss": (lambda fw: fw.nn.BCELoss(weights(fw)), SHARES, SHARES[::-1]),
+    "BCEWithLogitsLoss": (lambda fw: fw.nn.BCEWithLogitsLoss(pos_weight=weights(fw)), ROWS, SHARES),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_matches_torch(name):
+    build, *inputs = LAYERS[name]
+    layers = {fw: build(fw).double() for fw in (impl, torch)}
+    ours, theirs = layers.values()
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    for mine, other in zip(ours.state_dict().values(), theirs.state_dict().values(), strict=True):
+        if other.unique().numel() == 1:  # it starts from a constant
+            assert_close(mine, other)
+    for parameter in ours.parameters():
+        nn.init.normal_(parameter, generator=impl.Generator())
+    theirs.load_state_dict(torch_state(ours))
+
+    def call(fw, *tensors):
+        outputs = layers[fw](*tensors)
+        return fw.cat([x.flatten() for x in outputs]) if isinstance(outputs, tuple) else outputs
+
+    random = np.random.default_rng(0)
+    for training in (True, True, False):
+        ours.train(training), theirs.train(training)
+        arrays = [random.normal(1, 2, x) if isinstance(x, tuple) else x.copy() for x in inputs]
+        assert_matches_torch(call, *arrays)
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            assert_close(mine.grad, other.grad)
+        for mine, other in zip(ours.buffers(), theirs.buffers(), strict=True):
+            assert_close(mine, other)
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@settings(max_examples=150)
+@given(
+    st.integers(1, 19), st.integers(1, 3), *[pairs(1, 5)] * 3, pairs(1, 3), pairs(0, 3), pairs(1, 2)
+)
+def test_any_convolution_matches_torch(samples, groups, channels, kernel, extra, stride, pad, step):
+    image = [d * (k - 1) + e for k, d, e in zip(kernel, step, extra, strict=True)]
+    shapes = [(samples, groups * channels[0], *image), (groups * channels[1], channels[0], *kernel)]
+    arrays = [np.random.default_rng(0).standard_normal(each) for each in (*shapes, shapes[1][:1])]
+    assert_matches_torch(
+        lambda fw, *args: fw.nn.functional.conv2d(*args, stride, pad, step, groups), *arrays
+    )
+
+
+def test_nan_and_infinity_stay_in_their_own_sample():
+    x = np.random.default_rng(0).standard_normal((9, 1, 6, 6)).astype("f")
+    x[0, 0, 0, 0], x[8, 0, 5, 5] = np.nan, -np.inf
+
+    def network(fw, x):
+        maps = fw.nn.functional.conv2d(x, fw.ones(2, 1, 3, 3))
+        return fw.nn.functional.max_pool2d(maps, 2) + fw.nn.functional.avg_pool2d(maps, 2)
+
+    assert_matches_torch(network, x)
+
+
+def test_dropout_keeps_the_mean_and_passes_its_mask_back():
+    impl.manual_seed(0)
+    x, layer = impl.ones(100, 100, 2, 2, requires_grad=True), nn.Dropout(0.2)
+    y = layer(x)
+    y.sum().backward()
+    assert set(y.flatten().tolist()) == {0, 1.25}
+    assert y.mean().item() == pytest.approx(1, abs=0.01)
+    assert x.grad.equal(y)
+    assert not layer(x).equal(y)
+    assert set(nn.Dropout2d()(x).sum((2, 3)).flatten().tolist()) == {0, 8}
+    with dropout.switched_off():
+        assert layer(x) is x
+    assert layer.eval()(x) is x
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda fw, w: fw.nn.init.xavier_uniform_(w, fw.nn.init.calculate_gain("tanh")),
+        lambda fw, w: fw.nn.init.xavier_normal_(w),
+        lambda fw, w: fw.nn.init.kaiming_uniform_(w, a=2),
+        lambda fw, w: fw.nn.init.kaiming_normal_(w, mode="fan_out", nonlinearity="relu"),
+        lambda fw, w: fw.nn.init.trunc_normal_(w, 1, 2, -1, 1.5),
+        lambda fw, w: fw.nn.init.orthogonal_(w, 2),
+        lambda fw, w: fw.nn.init.uniform_(w, -1, 3),
+        lambda fw, w: fw.nn.Conv2d(60, 300, 3, groups=2).weight,
+        lambda fw, w: fw.nn.Embedding(300, 300).weight,
+        lambda fw, w: fw.nn.MultiheadAttention(200, 2).in_proj_weight,
+        lambda fw, w: w.detach().bernoulli_(0.3),
+        lambda fw, w: fw.randint_like(w, -3, 4),
+        lambda fw, w: fw.multinomial(fw.tensor([1.0, 0, 2, 4]).expand(90_000, 4), 2),
+        lambda fw, w: fw.multinomial(fw.tensor([1.0, 0, 2, 4]), 90_000, replacement=True),
+    ],
+)
+def test_draws_have_torchs_distribution(fill):
+    ours, theirs = (
+        (fw.manual_seed(0), fill(fw, fw.empty(300, 30, 3, 3, requires_grad=True)))[1]
+        for fw in (impl, torch)
+    )
+    ours, theirs = (np.sort(each.detach().numpy(), None) for each in (ours, theirs))
+    assert ours.dtype == theirs.dtype
+    shares_below = [np.searchsorted(each, theirs, "right") / len(each) for each in (ours, theirs)]
+    assert np.abs(np.subtract(*shares_below)).max() < 0.012
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: nn.Conv2d(3, 4, 3)(x), r"\(2, 2, 4, 4\) does not fit weight \(4, 3, 3, 3\)"),
+        (lambda x: nn.Conv2d(2, 4, 5)(x), r"kernel of \(5, 5\) does not fit images of \(4, 4\)"),
+        (lambda x: nn.Conv2d(2, 4, 1)(x.double()), "needs one dtype"),
+        (lambda x: nn.Conv2d(2, 4, 1).half()(x.half()), "needs float32 or float64"),
+        (lambda x: nn.Conv2d(2, 4, 1, stride=0), "stride must be"),
+        (lambda x: nn.MaxPool2d(2, padding=2)(x), "more than half"),
+        (lambda x: nn.BatchNorm2d(3)(x), "does not fit the layer's channels"),
+        (lambda x: nn.BatchNorm1d(4)(x[0, 0, :1]), "more than 1 value"),
+        (lambda x: nn.LayerNorm(3)(x), r"does not end in \(3,\)"),
+        (lambda x: nn.Embedding(3, 2)(impl.tensor([-1])), "index -1 is out of bounds"),
+        (lambda x: nn.NLLLoss()(x[0, 0], impl.tensor([0, 1, 4, 2])), "index 4 is out of bounds"),
+        (lambda x: nn.Embedding(3, 2, sparse=True), "sparse"),
+        (lambda x: nn.Linear(2, 2).to("cuda"), "not available"),
+    ],
+)
+def test_what_does_not_fit_is_named(call, message):
+    with pytest.raises((RuntimeError, ValueError, IndexError, TypeError), match=message):
+        call(impl.ones(2, 2, 4, 4))

@@ -1,0 +1,34 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, framework, folder, *arguments):
+    """Only the imports change, and of those not the one that reads the data."""
+    program = (EXAMPLES / name).read_text()
+    program = re.sub(r"^(import|from) impl(?!\.data)", rf"\1 {framework}", program, flags=re.M)
+    (folder / "program.py").write_text(f"{program}\nprint(torch.__name__, nn.__name__)")
+    done = subprocess.run(
+        [sys.executable, "program.py", *arguments], cwd=folder, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    *_, result, names = done.stdout.splitlines()
+    assert names == f"{framework} {framework}.nn"
+    return result
+
+
+@pytest.mark.parametrize("framework", ["impl", "torch"])
+def test_the_mnist_script_learns(framework, mnist, tmp_path):
+    np.savez(tmp_path / "part.npz", x=mnist.train.inputs[:15_000], y=mnist.train.labels[:15_000])
+    assert float(run("mnist.py", framework, tmp_path, "--data", "part.npz").split()[-1]) > 0.93
+
+
+@pytest.mark.parametrize("framework", ["impl", "torch"])
+def test_the_transformer_learns(framework, tmp_path):
+    assert run("transformer.py", framework, tmp_path) == "[3, 1, 4, 1, 5, 9] -> [9, 5, 1, 4, 1, 3]"
