@@ -13,17 +13,18 @@ import numpy as np
 
 from harness.experiment.settings import NoSchedule, Settings
 from harness.ranks import probing
-from harness.ranks.probing import Discrepancy, Step
+from harness.ranks.probing import Discrepancy, Excuse, Step
 from harness.workers import Workers
 from impl.backend import Array
 from impl.data.order import batches, epoch_order
 
 LIMIT = 1e-4
 STEPS = 10
-RETRIES = 2  # a ReLU input that rounds across zero can spoil a correct step
-_CANDIDATES = 16  # batches that a retry chooses among
+_CANDIDATES = 16  # batches that the second retry chooses among
 _SAMPLES_PER_RANK = 8  # different ones, in such a batch
 WITHOUT_DROPOUT = "dropout was switched off for the check"
+
+Findings = dict[int, list[Discrepancy]]  # by step, from all the ranks
 
 
 @dataclass(frozen=True)
@@ -37,25 +38,79 @@ def check_parity(workers: Workers, settings: Settings) -> Verdict:
     """Compare one of our cells with its reference, at its own worker count and transport."""
     start = workers.initial_state(settings)
     steps = workers.run(probing.lead, settings.reference(), start, _batches(settings))[0]
-    if any(step.chance.other for step in steps):
-        return Verdict("unchecked", "the model draws random numbers other than for dropout")
     if wrong_rate := _check_rates(workers, settings):
         return wrong_rate
-    remark = f"; {WITHOUT_DROPOUT}" * any(step.chance.dropout for step in steps)
-    steps = list(itertools.takewhile(Step.is_finite, steps))
-
-    best: dict[int, Discrepancy] = {}
-    trials = dict(enumerate(steps))
-    for attempt in itertools.count():
-        if not trials:
-            break
-        by_rank = workers.run(probing.follow, settings, list(trials.values()), steps[0])
-        for index, found in zip(trials, zip(*by_rank, strict=True), strict=True):
-            best[index] = min(max(found), best.get(index, max(found)))
-        over = [index for index in trials if best[index].error > LIMIT]
-        trials = _retake(workers, settings, steps, over, attempt) if attempt < RETRIES else {}
-    verdict = _verdict(best)
+    verdict = _check_steps(workers, settings, list(itertools.takewhile(Step.is_finite, steps)))
+    if verdict.outcome == "fail" and (cause := _why_incomparable(workers, settings, steps[0])):
+        return Verdict("unchecked", cause)
+    remark = f"; {WITHOUT_DROPOUT}" * any(step.met_dropout for step in steps)
     return replace(verdict, detail=verdict.detail + remark)
+
+
+def _check_steps(workers: Workers, settings: Settings, steps: list[Step]) -> Verdict:
+    """A step is retried only for what rounding can explain, and each retry rules out one cause."""
+
+    def compare(trials: dict[int, Step]) -> Findings:
+        if not trials:
+            return {}
+        by_rank = workers.run(probing.follow, settings, list(trials.values()), steps[0])
+        by_step = (list(itertools.chain(*each)) for each in zip(*by_rank, strict=True))
+        return dict(zip(trials, by_step, strict=True))
+
+    def retry(choices: dict[int, list[Array]]) -> Findings:
+        starts = [(steps[index].before, batches) for index, batches in choices.items()]
+        retaken = workers.run(probing.retake, settings.reference(), starts)[0] if starts else []
+        return compare({i: x for i, x in zip(choices, retaken, strict=True) if x.is_finite()})
+
+    first = compare(dict(enumerate(steps)))
+    in_float64 = retry({i: [steps[i].batch] for i in first if _excused(first[i], Excuse.SUMS)})
+    # A kink changes one sample's gradient at most, which is about this much of a batch's.
+    slight = [
+        i for i, found in in_float64.items() if max(found).error <= len(steps[i].batch) ** -0.5
+    ]
+    kinked = [i for i in slight if _excused(in_float64[i], Excuse.KINK)]
+    clear = retry({i: _few_samples(steps[i].batch, settings) for i in kinked})
+
+    verdict = _verdict({i: max(found) for i, found in (first | in_float64 | clear).items()})
+    if in_float64:
+        worst = max(max(first[i]) for i in in_float64).error
+        remark = f"; {len(in_float64)} of {len(steps)} steps retried, from errors up to {worst:.1e}"
+        return replace(verdict, detail=verdict.detail + remark)
+    return verdict
+
+
+def _excused(found: list[Discrepancy], excuse: Excuse) -> bool:
+    """Whether the step is over the limit, but only where the excuse applies."""
+    over = [each for each in found if each.error > LIMIT]
+    return bool(over) and all(excuse in each.excuses for each in over)
+
+
+def _few_samples(batch: Array, settings: Settings) -> list[Array]:
+    """Batches of the same size that repeat a few of its samples, other ones for each rank.
+
+    Among a large batch's activations, some always lie within rounding of a kink.
+    """
+    random, size = np.random.default_rng(settings.seed), len(batch)
+    count = min(size, _SAMPLES_PER_RANK * settings.workers)
+    pool = batch if count < size else settings.train_samples  # a small batch needs other samples
+    places = np.arange(size) * count // size
+    return [random.choice(pool, count, False)[places] for _ in range(_CANDIDATES)]
+
+
+def _why_incomparable(workers: Workers, settings: Settings, step: Step) -> str | None:
+    """A cause in the model itself for which two correct frameworks would differ."""
+    if not workers.run(probing.is_repeatable, settings.reference(), step)[0]:
+        return "the model draws random numbers other than for dropout"
+    alone = settings.model_copy(update={"workers": 1})
+    ours, theirs = (workers.run(probing.constants, x)[0] for x in (alone, alone.reference()))
+    for name in sorted(ours.keys() & theirs.keys()):
+        mine, other = ours[name], theirs[name]
+        if mine.shape != other.shape or not np.allclose(mine, other, LIMIT, LIMIT, True):
+            return (
+                f"the model's {name} differs between the frameworks, and is not in its state_dict. "
+                "Register it as a persistent buffer"
+            )
+    return None
 
 
 def _check_rates(workers: Workers, settings: Settings) -> Verdict | None:
@@ -79,30 +134,6 @@ def _batches(settings: Settings) -> list[Array]:
         *leading, last = batches(order, settings.batch_size)
         chosen += [*leading[: STEPS - 1], last]
     return chosen[:STEPS]
-
-
-def _retake(
-    workers: Workers, settings: Settings, steps: list[Step], indices: list[int], attempt: int
-) -> dict[int, Step]:
-    """Those steps again, from the same states, on other batches of the same size.
-
-    Among a large batch's activations, some always lie within rounding of a kink. So these batches
-    repeat a few samples, which differ between the ranks. And torch takes them in float64, since its
-    own float32 sums can be further from the truth than the limit.
-    """
-    if not indices:
-        return {}
-    random = np.random.default_rng([settings.seed, attempt, STEPS])
-
-    def draw(size: int) -> Array:
-        count = min(size, _SAMPLES_PER_RANK * settings.workers)
-        return random.choice(settings.train_samples, count, False)[np.arange(size) * count // size]
-
-    starts = [
-        (steps[i].before, [draw(len(steps[i].batch)) for _ in range(_CANDIDATES)]) for i in indices
-    ]
-    retaken = workers.run(probing.retake, settings.reference(), starts)[0]
-    return {i: step for i, step in zip(indices, retaken, strict=True) if step.is_finite()}
 
 
 def _verdict(best: dict[int, Discrepancy]) -> Verdict:

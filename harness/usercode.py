@@ -1,4 +1,4 @@
-"""A function in a user's file, with the modules that the file imports from its own folder.
+"""A function in a user's file, with the user's own modules that the file imports.
 
 Their text is read once and travels with the settings. So every run gets the code that its id was
 made from, whatever happens to the files meanwhile.
@@ -88,18 +88,19 @@ def _imports(source: _Source) -> set[str]:
 
 
 def _beside(file: Path, module: str) -> _Source | None:
-    """A module of the file's folder, unless an installed one has its name."""
-    stem = file.parent.joinpath(*module.split("."))
-    candidates = (stem / "__init__.py", stem.with_name(f"{stem.name}.py"), stem)
-    path = next((each for each in candidates if each.exists()), None)
-    if path is None or _is_installed(module.partition(".")[0], file.parent):
+    """A module of the file's folder or the current one, unless an installed one has its name."""
+    folders = [file.parent, Path.cwd()]
+    stems = [each.joinpath(*module.split(".")) for each in folders]
+    files = [x for stem in stems for x in (stem / "__init__.py", stem.with_name(f"{stem.name}.py"))]
+    path = next((each for each in (*files, *stems) if each.exists()), None)
+    if path is None or _is_installed(module.partition(".")[0], folders):
         return None
-    return _Source(module, str(path), None if path == stem else path.read_bytes())
+    return _Source(module, str(path), None if path in stems else path.read_bytes())
 
 
-def _is_installed(name: str, folder: Path) -> bool:
-    elsewhere = [each for each in sys.path if Path(each).resolve() != folder]
-    ours = name in ("impl", "harness", "reference_torch")  # a checkout may be that very folder
+def _is_installed(name: str, folders: list[Path]) -> bool:
+    elsewhere = [each for each in sys.path if Path(each).resolve() not in folders]
+    ours = name in ("impl", "harness", "reference_torch")  # a checkout may be one of them
     return ours or name in sys.stdlib_module_names or bool(PathFinder.find_spec(name, elsewhere))
 
 

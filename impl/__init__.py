@@ -1,6 +1,7 @@
 """rankwise's framework: PyTorch's names and numbers, on NumPy, across Dask workers."""
 
 import importlib
+from math import inf, nan, pi
 from typing import Any
 
 from impl import autograd, cuda, data, nn, optim
@@ -10,6 +11,8 @@ from impl.autograd.methods.arithmetic import (
     addcmul,
     clamp,
     clamp as clip,
+    clamp_max,
+    clamp_min,
     div,
     floor_divide,
     lerp,
@@ -21,7 +24,7 @@ from impl.autograd.methods.arithmetic import (
     remainder,
     sub,
 )
-from impl.autograd.methods.conversion import is_floating_point
+from impl.autograd.methods.conversion import is_floating_point, numel
 from impl.autograd.methods.indexing import (
     gather,
     index_select,
@@ -36,6 +39,7 @@ from impl.autograd.methods.joining import (
     chunk,
     narrow,
     repeat_interleave,
+    roll,
     split,
     stack,
     unbind,
@@ -190,6 +194,8 @@ __all__ = [
     "ceil",
     "chunk",
     "clamp",
+    "clamp_max",
+    "clamp_min",
     "clip",
     "clone",
     "concat",
@@ -228,6 +234,7 @@ __all__ = [
     "gt",
     "half",
     "index_select",
+    "inf",
     "inference_mode",
     "int",
     "int32",
@@ -263,6 +270,7 @@ __all__ = [
     "mm",
     "mul",
     "multinomial",
+    "nan",
     "narrow",
     "ne",
     "neg",
@@ -270,11 +278,13 @@ __all__ = [
     "no_grad",
     "nonzero",
     "norm",
+    "numel",
     "ones",
     "ones_like",
     "optim",
     "outer",
     "permute",
+    "pi",
     "pow",
     "rand",
     "rand_like",
@@ -288,6 +298,7 @@ __all__ = [
     "remainder",
     "repeat_interleave",
     "reshape",
+    "roll",
     "round",
     "rsqrt",
     "save",

@@ -8,9 +8,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from impl import dtypes
-from impl.autograd.methods.conversion import Options, create, filled
+from impl.autograd.methods.conversion import Options, copied, create, filled
 from impl.autograd.methods.operands import Operand, array_of, as_operand, result_type
-from impl.autograd.mode import no_grad
 from impl.autograd.shapes import Sizes, as_shape
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array
@@ -20,17 +19,9 @@ from impl.ops import sampling
 from impl.ops.sampling import Source
 
 
-@no_grad()  # tensors among the values are read, not tracked
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of `data`. Python floats become float32; arrays and tensors keep their type."""
-    values = data._array if isinstance(data, Tensor) else np.asarray(data)
-    if values.dtype.kind not in "biuf":
-        raise TypeError(f"a tensor holds real numbers, but the data is of type {values.dtype}")
-    if options.get("dtype") or (values.dtype == np.float64 and not _holds_float64(data)):
-        found = float32
-    else:
-        found = dtypes.of(values.dtype.newbyteorder("="))
-    return create(_copy, values.shape, found, options, values)
+    return copied(data, None, options)
 
 
 def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: Device = None) -> Tensor:
@@ -83,12 +74,12 @@ def arange(
         _require_floats("arange with a fraction", options)
     count = -((first - last) // stride) if whole else math.ceil((last - first) / stride)
     values = first + stride * np.arange(count)  # in 64 bits, whatever the result's type
-    return create(_copy, values.shape, int64 if whole else float32, options, values)
+    return copied(values, int64 if whole else float32, options)
 
 
 def linspace(start: float, end: float, steps: int, **options: Unpack[Options]) -> Tensor:
     _require_floats("linspace", options)
-    return create(_copy, (steps,), float32, options, np.linspace(float(start), float(end), steps))
+    return copied(np.linspace(float(start), float(end), steps), float32, options)
 
 
 def rand(
@@ -140,12 +131,14 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return create(np.ones, array_of(input, "ones_like").shape, input.dtype, options)
 
 
-def rand_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return create(sampling.uniform, array_of(input, "rand_like").shape, input.dtype, options, None)
+def rand_like(input: Tensor, *, generator: Source = None, **options: Unpack[Options]) -> Tensor:
+    shape = array_of(input, "rand_like").shape
+    return create(sampling.uniform, shape, input.dtype, options, generator)
 
 
-def randn_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return create(sampling.normal, array_of(input, "randn_like").shape, input.dtype, options, None)
+def randn_like(input: Tensor, *, generator: Source = None, **options: Unpack[Options]) -> Tensor:
+    shape = array_of(input, "randn_like").shape
+    return create(sampling.normal, shape, input.dtype, options, generator)
 
 
 def randint_like(input: Tensor, *bounds: int, **options: Any) -> Tensor:
@@ -159,16 +152,5 @@ empty, empty_like = zeros, zeros_like  # the system hands out zeroed memory at n
 
 def _require_floats(function: str, options: Options) -> None:
     """torch rounds such integers in a way of its own for each type."""
-    if not (options.get("dtype") or float32).is_floating_point:
+    if not dtypes.named(options.get("dtype") or float32).is_floating_point:
         raise NotImplementedError(f"{function} does not support an integer dtype. Convert after.")
-
-
-def _copy(shape: tuple[int, ...], dtype: np.dtype[Any], values: Array) -> Array:
-    return values.astype(dtype, "C")
-
-
-def _holds_float64(data: Any) -> bool:
-    """Whether nested lists hold float64 values that were chosen, not just Python's floats."""
-    if isinstance(data, list | tuple):
-        return any(_holds_float64(each) for each in data if type(each) not in (int, float))
-    return isinstance(data, np.ndarray | np.generic | Tensor) and np.asarray(data).dtype == float

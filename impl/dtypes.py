@@ -1,5 +1,6 @@
 """Element types, and torch's rules for the type of a mixed operation."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +45,7 @@ class finfo:
     """The limits of a floating-point type."""
 
     def __init__(self, type: dtype = float32) -> None:
-        limits = np.finfo(to_numpy(type))
+        limits = np.finfo(named(type)._numpy)
         self.bits, self.eps, self.tiny = limits.bits, float(limits.eps), float(limits.tiny)
         self.min, self.max = float(limits.min), float(limits.max)
 
@@ -58,10 +59,26 @@ def of(numpy_dtype: np.dtype[Any]) -> dtype:
         raise TypeError(f"a tensor cannot hold {numpy_dtype}. Convert to one of {known}.") from None
 
 
-def to_numpy(ours: dtype) -> np.dtype[Any]:
-    if not isinstance(ours, dtype):
-        raise TypeError(f"expected a dtype such as impl.float32, got {ours!r}")
-    return ours._numpy
+def named(given: Any) -> dtype:
+    """Python's own number types stand for the widest of their kind."""
+    if given is bool or given is int or given is float:
+        return of(np.dtype(given))
+    if not isinstance(given, dtype):
+        raise TypeError(f"expected a dtype such as impl.float32, got {given!r}")
+    return given
+
+
+def require_fit(number: float, target: dtype) -> None:
+    """For a number that is stored as it is. As in torch, uint8 wraps a small negative one round."""
+    if target is bool_:
+        return
+    if target.is_floating_point:
+        fits = not float(np.finfo(target._numpy).max) < abs(number) < math.inf
+    else:
+        limits = np.iinfo(target._numpy)
+        fits = (limits.min or -limits.max) <= number <= limits.max
+    if not fits:
+        raise RuntimeError(f"the value {number} cannot be converted to {target} without overflow")
 
 
 def of_number(number: float) -> dtype:

@@ -40,6 +40,9 @@ class EpochResult(NamedTuple):
 
 def fused_optimizer(model: nn.Module, kind: str, **options: Any) -> torch.optim.Optimizer:
     """On the CPU, torch's default is a Python loop over the parameters."""
+    for parameter in model.parameters():  # a fused step takes for granted that there are no gaps
+        if torch.empty_like(parameter).stride() != parameter.stride():
+            parameter.data = parameter.data.contiguous()
     return getattr(torch.optim, kind)(model.parameters(), fused=True, **options)
 
 
@@ -67,21 +70,20 @@ class Replica:
         rows = batch[self._share(batch.shape[0])]
         count = rows.shape[0]
         self.optimizer.zero_grad()
-        inputs, labels = samples.take(rows)
+        inputs, labels = samples.take(rows if count else batch[:1])  # which then weighs nothing
         loss = nn.functional.cross_entropy(self._forward(inputs), labels)
         weight = count * self.world_size / batch.shape[0]  # DDP averages the ranks equally
         (loss if weight == 1 else loss * weight).backward()
         self.optimizer.step()
-        return loss.item() * count if count else 0.0
+        return loss.item() * count
 
     @torch.inference_mode()
     def evaluate(self, samples: Samples) -> tuple[int, int]:
         """Over all ranks: how many samples were classified correctly, and how many were scored."""
         inputs, labels = (each[self._share(len(each))].split(_EVALUATION_BATCH) for each in samples)
-        hits = torch.cat(
-            [self.model(x).argmax(1) == y for x, y in zip(inputs, labels, strict=True)]
-        )
-        return int(self.total(hits.sum().item())), int(self.total(len(hits)))
+        hits = [self.model(x).argmax(1) == y for x, y in zip(inputs, labels, strict=True) if len(y)]
+        correct = sum(int(each.sum()) for each in hits)
+        return int(self.total(correct)), int(self.total(sum(map(len, hits))))
 
     def total(self, number: float) -> float:
         """The sum over the ranks."""

@@ -60,6 +60,11 @@ def _choice(name: str, values: Mapping[str, Located], sources: Sources) -> Choic
             options["name"].where, f"{name} cannot be {options['name'].shown()}. {remedy}."
         )
     options["name"] = Located(kind, given.where)
+    if kind == "none" and (option := next((each for each in options if each != "name"), None)):
+        raise InputError(
+            options[option].where,
+            f"{quoted(option)} needs a schedule. Give {name} too, such as constant.",
+        )
     refuse_unknown(options, kinds[kind].model_fields, kind)
     return validate(kinds[kind], options, f"{name}.")
 

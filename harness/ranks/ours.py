@@ -7,7 +7,7 @@ import impl
 import impl.distributed as dist
 from harness.building import build_model, build_schedule
 from harness.experiment.settings import Settings
-from harness.ranks.trainee import Chance, Epoch, Trainee
+from harness.ranks.trainee import Epoch, Trainee
 from impl import models, nn
 from impl.backend import Array
 from impl.data.labelled import LabelledData
@@ -27,6 +27,7 @@ def join(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
 
 class Ours(Trainee):
     framework = impl
+    _without_dropout = staticmethod(dropout.switched_off)
 
     def __init__(self, settings: Settings, data: LabelledData) -> None:
         self.transport = dist.get_backend()
@@ -65,9 +66,9 @@ class Ours(Trainee):
                 traffic.seconds,
             )
 
-    def step(self, batch: Array) -> tuple[float, Chance]:
-        with dropout.switched_off():
+    def step(self, batch: Array) -> float:
+        with self._without_dropout():
             mine = loop.step(self._strategy, self._state, self._train, batch)
         loss_sum = impl.tensor(mine, dtype=impl.float64)
         dist.all_reduce(loss_sum)
-        return loss_sum.item() / len(batch), Chance()
+        return loss_sum.item() / len(batch)

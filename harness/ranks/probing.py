@@ -1,21 +1,24 @@
 """The ranks' part of the parity check: torch takes steps, and ours repeats each from its start."""
 
+import enum
 import importlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from harness.building import build_schedule, steps_per_epoch
 from harness.experiment.settings import Settings
-from harness.ranks.trainee import Arrays, Chance, State, Trainee, advance, open_trainee
+from harness.ranks.trainee import Arrays, State, Trainee, advance, open_trainee
 from impl.backend import Array
 from impl.data.labelled import LabelledData
 from impl.data.order import share
 from impl.distributed.launcher.job import Job
 
 _FLOOR = 0.01  # of the whole: a tensor that should be about zero is not judged by its own size
+_EVALUATED = 16  # samples
+_REPEATS = 8  # of a step, since chance may well choose alike twice
 _MAX_RATES = 100_000  # some seconds of torch's time
 
 
@@ -25,8 +28,9 @@ class Step:
 
     before: State
     batch: Array
+    evaluated: Array  # the model's output for a few of the samples, before the step
     loss: float
-    chance: Chance
+    met_dropout: bool
     gradients: Arrays
     after: State
 
@@ -36,10 +40,18 @@ class Step:
         return all(map(math.isfinite, sizes))
 
 
+class Excuse(enum.Flag):
+    """How rounding can put a correct quantity over the limit."""
+
+    SUMS = enum.auto()  # torch's own, in float32, are that far from the truth
+    KINK = enum.auto()  # a ReLU's input rounds across zero, or a max-pool's across a tie
+
+
 @dataclass(frozen=True, order=True)
 class Discrepancy:
     error: float  # relative, by the L2 norm; infinite in place of NaN
     quantity: str
+    excuses: Excuse = field(default=Excuse(0), compare=False)
 
 
 def lead(
@@ -76,13 +88,31 @@ def retake(
 
 def follow(
     job: Job, settings: Settings, data: LabelledData, steps: Sequence[Step], first: Step
-) -> list[Discrepancy]:
-    """This rank's worst discrepancy at each step. `first` is the check's first step."""
+) -> list[list[Discrepancy]]:
+    """This rank's discrepancies at each step. `first` is the check's first step."""
     with open_trainee(job, settings, data) as trainee:
-        return [
-            max(_discrepancies(trainee, step, first, job.rank), key=lambda each: each.error)
-            for step in steps
-        ]
+        return [list(_discrepancies(trainee, step, first, job.rank)) for step in steps]
+
+
+def is_repeatable(job: Job, settings: Settings, data: LabelledData, step: Step) -> bool:
+    """Whether the same step gives the same loss each time."""
+    losses = set()
+    with open_trainee(job, settings, data) as trainee:
+        for _ in range(_REPEATS):
+            trainee.restore(step.before)
+            losses.add(trainee.step(step.batch))
+    return len(losses) == 1
+
+
+def constants(job: Job, settings: Settings, data: LabelledData) -> Arrays:
+    """The tensors that a new model holds outside its `state_dict`."""
+    with open_trainee(job, settings, data) as trainee:
+        model, is_tensor = trainee.model, trainee.framework.is_tensor
+        held = dict(model.named_buffers())
+        for path, module in model.named_modules():
+            held |= {f"{path}.{k}".lstrip("."): x for k, x in vars(module).items() if is_tensor(x)}
+        saved = model.state_dict()
+        return {name: x.detach().numpy() for name, x in held.items() if name not in saved}
 
 
 def rates(job: Job, settings: Settings, data: LabelledData) -> list[float]:
@@ -94,9 +124,11 @@ def rates(job: Job, settings: Settings, data: LabelledData) -> list[float]:
 
 
 def _take(trainee: Trainee, batch: Array) -> Step:
-    before = trainee.state()
-    loss, chance = trainee.step(batch)
-    return Step(before, batch, loss, chance, trainee.gradients(), trainee.state())
+    before, evaluated = trainee.state(), trainee.predict(batch[:_EVALUATED])
+    loss = trainee.step(batch)
+    return Step(
+        before, batch, evaluated, loss, trainee.met_dropout, trainee.gradients(), trainee.state()
+    )
 
 
 def _discrepancies(trainee: Trainee, theirs: Step, first: Step, rank: int) -> Iterator[Discrepancy]:
@@ -104,12 +136,18 @@ def _discrepancies(trainee: Trainee, theirs: Step, first: Step, rank: int) -> It
     ours = _take(trainee, theirs.batch)
 
     # A memorised batch has a loss and a gradient of pure rounding, hence the floors from `first`.
-    yield _relative("the loss", abs(ours.loss - theirs.loss), max(theirs.loss, _FLOOR * first.loss))
     floor = _FLOOR * max(_norm(theirs.gradients), _norm(first.gradients))
-    yield from _tensor_gaps("the gradient of", ours.gradients, theirs.gradients, floor)
-
+    for gap in _tensor_gaps("the gradient of", ours.gradients, theirs.gradients, floor):
+        yield replace(gap, excuses=Excuse.SUMS | Excuse.KINK)
+    forward = [
+        _relative("the loss", abs(ours.loss - theirs.loss), max(theirs.loss, _FLOOR * first.loss)),
+        *_value_gaps(
+            "the output in", {"evaluation": ours.evaluated}, {"evaluation": theirs.evaluated}
+        ),
+    ]
     if rank == 0:  # whose buffers the others take, and whose torch's are
-        yield from _buffer_gaps(ours.after.buffers, theirs.after.buffers)
+        forward += _value_gaps("the buffer", ours.after.buffers, theirs.after.buffers)
+    yield from (replace(gap, excuses=Excuse.SUMS) for gap in forward)
     yield _relative("the schedule's position", abs(ours.after.steps - theirs.after.steps), 1)
 
     # Adam would magnify the gradients' rounding, so updates are compared on equal gradients: our
@@ -139,13 +177,13 @@ def _update_gaps(before: State, actual: State, expected: State) -> Iterator[Disc
         yield from _tensor_gaps(f"the {kind} of", kept, tensors, _FLOOR * _norm(tensors))
 
 
-def _buffer_gaps(actual: Arrays, expected: Arrays) -> Iterator[Discrepancy]:
-    """A buffer may be a count, a mask, or infinite."""
+def _value_gaps(role: str, actual: Arrays, expected: Arrays) -> Iterator[Discrepancy]:
+    """These may be counts, masks, or infinite."""
     ours, theirs = (
         {name: np.where(np.isinf(x), np.sign(x * 1.0), x * 1.0) for name, x in each.items()}
         for each in (actual, expected)
     )
-    return _tensor_gaps("the buffer", ours, theirs, _FLOOR * _norm(theirs))
+    return _tensor_gaps(role, ours, theirs, _FLOOR * _norm(theirs))
 
 
 def _tensor_gaps(

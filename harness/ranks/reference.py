@@ -9,7 +9,7 @@ import torch
 from harness.building import build_model, build_schedule, steps_per_epoch
 from harness.experiment.settings import Settings
 from harness.ranks.torch_probes import WithoutDropout, runs_in_float64, to_float64
-from harness.ranks.trainee import Chance, Epoch, Trainee
+from harness.ranks.trainee import Epoch, Trainee
 from impl.backend import Array
 from impl.data.labelled import LabelledData
 from impl.data.order import epoch_order
@@ -32,6 +32,7 @@ def join(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
 
 class Reference(Trainee):
     framework = torch
+    _without_dropout = WithoutDropout
 
     def __init__(self, settings: Settings, data: LabelledData) -> None:
         self.transport = "gloo" if settings.workers > 1 else "none"
@@ -69,9 +70,8 @@ class Reference(Trainee):
             to_float64(self.model)
             self.replica = Replica(self.model, self.optimizer, self.schedule)
 
-    def step(self, batch: Array) -> tuple[float, Chance]:
-        before = torch.get_rng_state()
+    def step(self, batch: Array) -> float:
         with WithoutDropout() as dropout:
             loss_sum = self.replica.step(self._train, torch.tensor(batch))
-        chance = Chance(dropout.met, not torch.equal(before, torch.get_rng_state()))
-        return self.replica.total(loss_sum) / len(batch), chance
+        self.met_dropout |= dropout.met
+        return self.replica.total(loss_sum) / len(batch)

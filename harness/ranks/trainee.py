@@ -4,11 +4,11 @@ import copy
 import importlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from threadpoolctl import threadpool_limits
 
@@ -26,13 +26,6 @@ class State:
     buffers: Arrays
     optimizer: dict[str, Arrays] = field(default_factory=dict)  # by kind, then by parameter
     steps: int = 0  # that the schedule has taken
-
-
-class Chance(NamedTuple):
-    """What a step would have left to chance. Only the reference looks."""
-
-    dropout: bool = False  # which was switched off
-    other: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +50,9 @@ class Trainee(ABC):
     optimizer: Any
     schedule: Any
     transport: str
+    met_dropout = False  # in a step; only the reference looks
+    _train: Any
+    _without_dropout: Callable[[], AbstractContextManager[Any]]
 
     @abstractmethod
     def warm_up(self) -> None:
@@ -66,8 +62,15 @@ class Trainee(ABC):
     def epochs(self) -> Iterator[Epoch]: ...
 
     @abstractmethod
-    def step(self, batch: Array) -> tuple[float, Chance]:
+    def step(self, batch: Array) -> float:
         """The training loop's own step, without dropout. Gives the global batch's mean loss."""
+
+    def predict(self, rows: Array) -> Array:
+        """The model's output in evaluation mode, for those training samples."""
+        with self.framework.no_grad(), self._without_dropout():
+            output = self.model.eval()(self._train.inputs[self.framework.tensor(rows)])
+        self.model.train()
+        return output.numpy().copy()
 
     def widen(self) -> None:
         """Compute in float64 from here on, if the model can. Only the reference does."""

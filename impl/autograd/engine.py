@@ -32,8 +32,8 @@ def backward(
         for (target, output, shape), grad, owned in deliveries:
             if grad.shape != shape:
                 grad, owned = dispatch(sum_to_shape, grad, shape), True
-            if type(target) is Leaf and needed is None and not target.hooks:
-                target.receive(grad, owned)  # nothing waits for the whole of it
+            if type(target) is Leaf and needed is None and target.takes_at_once():
+                target.receive(grad, owned)
                 callbacks.extend(target.after_backward)
                 continue
             if target not in received:
@@ -47,9 +47,11 @@ def backward(
         _, target = heapq.heappop(waiting)
         grads = received.pop(target)
         if target.hooks:
-            _run_hooks(target, grads, accumulate=needed is None)
+            _run_hooks(target, grads)
         if needed is None:
             callbacks += target.after_backward
+            if isinstance(target, Leaf) and grads[0] is not None:
+                target.accumulate(grads[0])
         elif target in found:
             found[target] = grads
         if isinstance(target, Node) and (needed is None or _feeds(target, needed)):
@@ -62,18 +64,15 @@ def backward(
     return [found[target][output] if found[target] else None for target, output, _ in inputs or ()]
 
 
-def _run_hooks(target: Node | Leaf, grads: Gradients, accumulate: bool) -> None:
+def _run_hooks(target: Node | Leaf, grads: Gradients) -> None:
     for output, grad in enumerate(grads):
         if grad is None or (isinstance(target, Leaf) and target.frozen):
             continue
         hooks = target.hooks_of(output)
         for hook in list(hooks.filters.values()):  # a hook may remove itself
             grad = grads[output] = dispatch(hook, grad)
-        keeper = target if isinstance(target, Leaf) else hooks.retained
-        if keeper and accumulate:
-            keeper.receive(grad, False)
-            for callback in list(hooks.accumulated.values()):
-                dispatch(callback)
+        if hooks.retained:
+            hooks.retained.receive(grad, False)
 
 
 def _leading_to(inputs: Sequence[Edge], seeds: Sequence[Delivery]) -> set[Node | Leaf]:

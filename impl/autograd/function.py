@@ -1,5 +1,6 @@
 """Ops with a user's own backward."""
 
+import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from impl.autograd import views
-from impl.autograd.graph import Delivery, Edge, Needed, Node
+from impl.autograd.graph import Delivery, Edge, Needed, Node, Version
 from impl.autograd.mode import grad_mode, no_grad
 from impl.autograd.shapes import broadcasts_to
 from impl.autograd.tensor import Tensor, wrap
@@ -34,6 +35,8 @@ class FunctionCtx:
     def mark_dirty(self, *tensors: Tensor) -> None:
         """Name the inputs that forward changed in place. It must return them."""
         self._dirty = tensors
+        for each in tensors:
+            each._version.count += 1
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
         self._constant = tensors
@@ -59,14 +62,18 @@ class Function:
         raise NotImplementedError("a Function needs a static backward(ctx, *grads)")
 
     @classmethod
-    def apply(cls, *args: Any) -> Any:
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        if setup_context := getattr(cls, "setup_context", None):
+            args = _with_defaults(cls.forward, args, kwargs)
+        elif kwargs:
+            raise TypeError(f"{cls.__name__}.apply takes no keywords. Pass them by position.")
         ctx = FunctionCtx(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
         returned: list[Any] = []
 
         @no_grad()
         def forward(*values: Any) -> tuple[Any, ...]:
             inputs = tuple(map(_rewrap, args, values))
-            if setup_context := getattr(cls, "setup_context", None):
+            if setup_context:
                 returned[:] = [cls.forward(*inputs)]
                 setup_context(ctx, inputs, returned[0])
             else:
@@ -74,39 +81,41 @@ class Function:
             return tuple(map(_unwrap, _as_tuple(returned[0])))
 
         dispatch(forward, *map(_unwrap, args))
-        outputs = _as_tuple(returned[0])
+        raw, node = _as_tuple(returned[0]), None
         if grad_mode.enabled and any(ctx.needs_input_grad):
-            outputs = _enter_graph(_FunctionNode(cls, ctx, args, outputs), ctx, args, outputs)
-        else:
-            outputs = tuple(_without_history(each, ctx._dirty) for each in outputs)
+            node = _FunctionNode(cls, ctx, args, raw)
+        if not all(_among(each, args) and _among(each, raw) for each in ctx._dirty):
+            raise RuntimeError(f"{cls.__name__}: a dirty tensor must be an input, and be returned")
+        versions = [each._version for each in (*args, *raw) if isinstance(each, Tensor)]
+        outputs = tuple(
+            _output(each, index, node, ctx, versions) if isinstance(each, Tensor) else each
+            for index, each in enumerate(raw)
+        )
         ctx._dirty = ctx._constant = ()  # or they would hold the node that holds them
         return outputs if isinstance(returned[0], tuple) else outputs[0]
 
 
-def _enter_graph(
-    node: Node, ctx: FunctionCtx, args: Sequence[Any], outputs: Sequence[Any]
-) -> tuple[Any, ...]:
-    if not all(_among(each, args) and _among(each, outputs) for each in ctx._dirty):
-        raise RuntimeError(f"{node.name}: a tensor marked dirty must be an input, and be returned")
-    results = []
-    for index, output in enumerate(outputs):
-        result = output.detach() if isinstance(output, Tensor) else output
-        if (
-            result is not output
-            and result.is_floating_point()
-            and not _among(output, ctx._constant)
-        ):
-            result._attach(node, index)
-        if _among(output, ctx._dirty):
-            views.require_rewritable(output)
-            views.rewrite(output, result)
-            result = output
-        elif result is not output:  # it may be an input, or a view of one
-            for arg in args:
-                if isinstance(arg, Tensor) and arg._version is result._version:
-                    result._view = views.View(arg, None, (), result._version.rewrites)
-        results.append(result)
-    return tuple(results)
+def _with_defaults(forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    bound = inspect.signature(forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.args
+
+
+def _output(
+    raw: Tensor, index: int, node: Node | None, ctx: FunctionCtx, versions: list[Version]
+) -> Tensor:
+    """What the caller gets for `raw`. `versions` are those of all the inputs and outputs."""
+    result = raw.detach()
+    if node and result.is_floating_point() and not _among(raw, ctx._constant):
+        result._attach(node, index)
+    if _among(raw, ctx._dirty):
+        if node:
+            views.require_rewritable(raw)
+            views.rewrite(raw, result)
+        return raw
+    if versions.count(raw._version) > 1:  # a change to the other would bypass the user's backward
+        result._view = views.View(raw, None, (), raw._version.rewrites)
+    return result
 
 
 class _FunctionNode(Node):
@@ -180,10 +189,6 @@ def _as_it_is_now(tensor: Tensor | None) -> Tensor | None:
     alias = tensor.detach()
     alias._adopt(tensor)
     return alias
-
-
-def _without_history(output: Any, dirty: Sequence[Tensor]) -> Any:
-    return output.detach() if isinstance(output, Tensor) and not _among(output, dirty) else output
 
 
 def _among(value: Any, others: Sequence[Any]) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from impl.backend import Array, dispatch
+from impl.ops.layout import join_parts
 from impl.ops.op import Gradient
 
 # Where a tensor's gradient goes: the target, which of its outputs the tensor is, and its shape.
@@ -73,6 +74,17 @@ class Leaf(Target):
         self.slot: Slot | None = None
         self.frozen = False  # since the graph was built
 
+    def takes_at_once(self) -> bool:
+        """Otherwise it waits its turn: hooks want the whole, and a node may still read `grad`."""
+        return self.grad is None and not self.hooks
+
+    def accumulate(self, grad: Array) -> None:
+        """Take what a whole pass has left for it."""
+        self.receive(grad, False)
+        if self.hooks and not self.frozen:
+            for callback in list(self.hooks[0].accumulated.values()):
+                dispatch(callback)
+
     def receive(self, grad: Array, owned: bool) -> None:
         """The first gradient overwrites and later ones add. A borrowed array is never kept."""
         if self.frozen:
@@ -122,12 +134,25 @@ class OpNode(Node):
             if needed is not None:
                 if target not in needed:
                     continue
-            elif type(target) is Leaf and target.slot and takes_out:  # noqa: SIM102
-                if target.grad is None and not target.hooks:
-                    saved = [*saved, target.slot.claim()]  # write straight into the flat buffer
+            elif type(target) is Leaf and target.slot and takes_out and target.takes_at_once():
+                saved = [*saved, target.slot.claim()]  # write straight into the flat buffer
             yield edge, dispatch(gradient.kernel, grads[0], *saved), takes_out
 
     def release(self) -> None:
         self.released = True
         for _, _, saved in self.steps:
             saved.clear()
+
+
+class SplitNode(Node):
+    """Parts of one tensor. With a node each, every part's gradient would be of the whole's size."""
+
+    steps: list[tuple[Edge]]
+
+    def __init__(self, whole: Edge, keys: Sequence[Any]) -> None:
+        super().__init__("split", [(whole,)], [])
+        self.outputs, self._keys = len(keys), keys
+
+    def backward(self, grads: Sequence[Array | None], needed: Needed) -> Iterator[Delivery]:
+        ((whole,),) = self.steps
+        yield whole, dispatch(join_parts, whole[2], self._keys, *grads), True

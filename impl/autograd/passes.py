@@ -33,8 +33,8 @@ def backward(
     distinct = list(dict.fromkeys(_listed(inputs)))
     grads = grad(tensors, distinct, grad_tensors, retain_graph, create_graph, allow_unused=True)
     for each, found in zip(distinct, grads, strict=True):
-        if found is not None:
-            each._as_leaf().receive(found._array, True)
+        if found is not None and not each.retains_grad:  # which has already got it
+            each._as_leaf().accumulate(found._array)
 
 
 def grad(
@@ -47,7 +47,7 @@ def grad(
     allow_unused: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
-    """The gradient of the outputs for each input. No `.grad` changes."""
+    """The gradient of the outputs for each input. No leaf's `.grad` changes."""
     seeds, wanted = _seeds(outputs, grad_outputs, create_graph), _listed(inputs)
     if not wanted or not all(isinstance(each, core.Tensor) for each in wanted):
         raise TypeError("inputs must be one or more tensors")

@@ -21,6 +21,12 @@ class Size(tuple[int, ...]):
     def numel(self) -> int:
         return math.prod(self)
 
+    def __add__(self, other: tuple[Any, ...]) -> "Size":
+        return Size((*self, *other))
+
+    def __radd__(self, other: tuple[Any, ...]) -> "Size":
+        return Size((*other, *self))
+
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
         return Size(item) if isinstance(index, slice) else item

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from impl import devices, dtypes
 from impl.autograd import engine, hooks, passes, views
 from impl.autograd.graph import Edge, Leaf, Node, OpNode, Version
+from impl.autograd.methods.operands import values_of
 from impl.autograd.methods.table import Methods
 from impl.autograd.mode import grad_mode
 from impl.autograd.shapes import Size, position
@@ -36,8 +38,8 @@ class Tensor(Methods):
         sizes = args[0] if len(args) == 1 and isinstance(args[0], Size) else args or (0,)
         if all(isinstance(each, int | np.integer) for each in sizes):
             self._array = dispatch(np.zeros, tuple(sizes), np.float32)
-        elif len(args) == 1 and isinstance(args[0], list | tuple | np.ndarray):
-            self._array = dispatch(np.array, args[0], np.float32)
+        elif len(args) == 1 and isinstance(args[0], Sequence | np.ndarray | Tensor):
+            self._array = dispatch(np.array, values_of(args[0]), np.float32)
         else:
             raise TypeError("Tensor takes sizes or a list. Use impl.tensor(values).")
         self._version = Version()
@@ -58,11 +60,12 @@ class Tensor(Methods):
     def device(self) -> devices.device:
         return devices.CPU
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
     def dim(self) -> int:
         return self._array.ndim
-
-    def numel(self) -> int:
-        return self._array.size
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self._array.shape[position(dim, self.ndim)]
@@ -124,6 +127,10 @@ class Tensor(Methods):
             leaf.grad, leaf.version, grad._grad_of = grad._array, grad._version, leaf
         self._grad = grad
 
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
     @property
     def data(self) -> Tensor:
         return wrap(self._array)
@@ -160,6 +167,7 @@ class Tensor(Methods):
     register_hook = hooks.register_hook
     register_post_accumulate_grad_hook = hooks.register_post_accumulate_grad_hook
     retain_grad = hooks.retain_grad
+    retains_grad = property(hooks.retains_grad)
 
     def _zero_grad(self, set_to_none: bool) -> None:
         if set_to_none and self._leaf:
@@ -180,8 +188,7 @@ class Tensor(Methods):
         """Take another tensor's history for this one's own. A retained gradient moves along."""
         if other._grad_fn is None:
             return
-        retains = self._grad_fn is not None and self._leaf is not None
-        if retains:
+        if retains := self.retains_grad:
             self._edge[0].hooks_of(self._edge[1]).retained = None
         self._attach(other._grad_fn, other._edge[1])
         if retains:
@@ -195,11 +202,13 @@ class Tensor(Methods):
                 f"{role} must be {self.dtype} {self.shape}, got {other.dtype} {other.shape}"
             )
 
-    def __getstate__(self) -> tuple[Array, bool]:
+    def __getstate__(self) -> tuple[Array, bool, dict[str, Any]]:
         """A copy is a leaf with the same values. It has no graph, gradient or flat buffer."""
-        return self._array, self._requires_grad
+        added = {name: x for name, x in vars(self).items() if name not in Tensor.__annotations__}
+        return self._array, self._requires_grad, added
 
-    def __setstate__(self, state: tuple[Array, bool]) -> None:
+    def __setstate__(self, state: tuple[Array, bool, dict[str, Any]]) -> None:
+        vars(self).update(state[2])
         self._array = np.require(state[0], requirements="W")
         self._version = Version()
         self.requires_grad_(state[1])

@@ -7,7 +7,13 @@ from impl.data.datasets import Dataset, IterableDataset, Subset, TensorDataset, 
 from impl.data.labelled import DataError
 from impl.data.loader import DataLoader, default_collate
 from impl.data.reading import load, mnist
-from impl.data.samplers import BatchSampler, RandomSampler, Sampler, SequentialSampler
+from impl.data.samplers import (
+    BatchSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
 
 __all__ = [
     "BatchSampler",
@@ -20,6 +26,7 @@ __all__ = [
     "Sampler",
     "SequentialSampler",
     "Subset",
+    "SubsetRandomSampler",
     "TensorDataset",
     "default_collate",
     "load",

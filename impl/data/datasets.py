@@ -60,12 +60,12 @@ def random_split(
     dataset: Any, lengths: Sequence[float], generator: Generator | None = None
 ) -> list[Subset[Any]]:
     """`lengths` add up to the data set's, or are fractions that add up to 1."""
-    size, counts = len(dataset), [int(each) for each in lengths]
+    size, counts = len(dataset), [math.floor(each) for each in lengths]
     if math.isclose(sum(lengths), 1):
         counts = [math.floor(size * each) for each in lengths]
         for extra in range(size - sum(counts)):
             counts[extra % len(counts)] += 1
-    if sum(counts) != size or min(counts) < 0:
+    if sum(counts) != size or sum(lengths) > size + 1e-9 or min(counts) < 0:
         raise ValueError(f"lengths {list(lengths)} add up to neither {size} nor 1")
     order = randperm(size, generator=generator).tolist()
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))

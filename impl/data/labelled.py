@@ -14,6 +14,7 @@ from impl.backend import Array
 HELD_OUT = 0.2  # of the samples, when there is no test part
 _HOLD_OUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same samples
 _MIN_IMAGE_SIDE = 8  # below it, a square number of features is a coincidence
+_MIN_IDENTIFIERS = 20  # more labels than this, all different, name the samples and not classes
 _CHUNK = 2**20  # values worked on at once, so that no temporary grows with the data
 
 
@@ -36,6 +37,7 @@ class Part:
     inputs_file: Path
     labels_file: Path
     lines: Array | None = None  # each sample's, in a text file
+    column: str = ""  # of the labels, in a table
 
     def place(self, file: Path, sample: int) -> str:
         return f"{file}, sample {sample}" if self.lines is None else f"{file}:{self.lines[sample]}"
@@ -56,6 +58,7 @@ class LabelledData:
     std: Array | float
     digest: str  # identifies the content
     held_out: bool = False  # whether the test part was drawn from the training part
+    label_column: str = ""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -73,9 +76,11 @@ class LabelledData:
             f"{len(self.train.labels)} training and {len(self.test.labels)} test samples of shape "
             f"{self.input_shape}, in {self.num_classes} classes."
         )
+        if self.label_column:
+            text += f" The labels are in {self.label_column}."
         if self.held_out:
             text += (
-                f" It has no test part, so {HELD_OUT:.0%} of its samples are a hold-out, drawn "
+                f" No test part was given, so {HELD_OUT:.0%} of its samples are a hold-out, drawn "
                 f"with seed {_HOLD_OUT_SEED}."
             )
         return text
@@ -99,7 +104,7 @@ def assemble(train: Part, test: Part | None) -> LabelledData:
         digest.update(array.data)
     mean, std = _moments(splits[0].inputs)
     return LabelledData(
-        splits[0], splits[1], num_classes, mean, std, digest.hexdigest(), test is None
+        splits[0], splits[1], num_classes, mean, std, digest.hexdigest(), test is None, train.column
     )
 
 
@@ -139,6 +144,8 @@ def _checked(part: Part) -> Part:
             f"it has {len(labels)} labels, but {part.inputs_file.name} has {len(inputs)} samples. "
             "Give one label for each.",
         )
+    if labels.dtype.kind == "S":
+        labels = np.strings.decode(labels, "utf-8", "backslashreplace")
     inputs = narrowed(_channels_first(inputs))
     if inputs.dtype.kind == "f" and not all(np.isfinite(each).all() for each in _chunks(inputs)):
         sample = next(i for i, each in enumerate(inputs) if not np.isfinite(each).all())
@@ -162,8 +169,13 @@ def _channels_first(inputs: Array) -> Array:
 
 def _classes(parts: list[Part]) -> tuple[list[Array], int]:
     """Each part's labels as numbers from 0, and how many classes the training part has."""
-    known = np.unique(parts[0].labels)
-    if any(part.labels.dtype.kind in "SU" for part in parts):
+    known, counts = np.unique(parts[0].labels, return_counts=True)
+    if len(known) == len(parts[0].labels) > _MIN_IDENTIFIERS:
+        raise DataError(
+            parts[0].labels_file,
+            f"it seems to have no labels: no two samples share one. {_remedy(parts[0])}",
+        )
+    if any(part.labels.dtype.kind == "U" for part in parts):
         known, names = np.sort(known.astype(str)), [part.labels.astype(str) for part in parts]
         _refuse_respellings(parts[0], known.tolist())
         _refuse(parts[-1], ~np.isin(names[-1], known), "is not among the training labels")
@@ -172,8 +184,7 @@ def _classes(parts: list[Part]) -> tuple[list[Array], int]:
         for part in parts:
             _refuse(part, ~(part.labels % 1 == 0), "is not a whole number, so it is no class")
             _refuse(part, part.labels < 0, "is out of range: classes are counted from 0")
-        # Some classes may have no sample, but if most would, a label is wrong.
-        plausible = known < max(10, 2 * len(known))
+        plausible = _plausible(known, counts)
         count = int(known[plausible].max(initial=0)) + 1
         span = f"the other training labels go up to {count - 1}" if plausible.any() else None
         for part in parts:
@@ -185,6 +196,14 @@ def _classes(parts: list[Part]) -> tuple[list[Array], int]:
             f"it seems to have no labels: all are {_shown(known[0])}. {_remedy(parts[0])}",
         )
     return [each.astype(np.int64) for each in labels], count
+
+
+def _plausible(known: Array, counts: Array) -> Array:
+    """A class may be empty. But not most of them, nor one with only a stray label above it."""
+    from_here_on = np.cumsum(counts[::-1])[::-1]
+    after_a_gap = np.diff(known.astype(float), prepend=known[0]) > 1
+    strays = np.logical_or.accumulate(after_a_gap & (5 * from_here_on <= np.median(counts)))
+    return (known < max(10, 2 * len(known))) & ~strays
 
 
 def _refuse(part: Part, faulty: Array, problem: str) -> None:

@@ -1,6 +1,7 @@
 """DataLoader: samples in batches."""
 
 import collections
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
@@ -61,6 +62,11 @@ class DataLoader(Generic[T_co]):
         self.batch_size, self.drop_last, self.num_workers = batch_size, drop_last, num_workers
         self.collate_fn, self.generator = collate_fn or default_collate, generator
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("dataset", "sampler", "batch_size", "drop_last") and name in vars(self):
+            raise ValueError(f"a DataLoader's {name} cannot be changed. Make a new one.")
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return len(self.batch_sampler)  # type: ignore[arg-type]
 
@@ -77,7 +83,7 @@ class DataLoader(Generic[T_co]):
         while type(source) is Subset:
             keys, source = [source.indices[key] for key in keys], source.dataset
         if type(source) is TensorDataset and self.collate_fn is default_collate:
-            rows = tensor(keys)  # all at once
+            rows = tensor(list(map(operator.index, keys)), dtype=dtypes.int64)  # all at once
             return [each[rows] for each in source.tensors]
         return self.collate_fn([source[key] for key in keys])
 

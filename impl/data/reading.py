@@ -7,7 +7,7 @@ from impl.creation import from_numpy, tensor
 from impl.data.bundled import load_mnist
 from impl.data.datasets import TensorDataset
 from impl.data.formats import idx, npz, table
-from impl.data.formats.files import opened, train_and_test
+from impl.data.formats.files import opened, refuse_unread_part, train_and_test
 from impl.data.labelled import DataError, LabelledData, Part, assemble
 
 _DEPTH = 2  # of the search below a folder: torchvision keeps its files in MNIST/raw
@@ -52,7 +52,15 @@ def _read_file(file: Path) -> tuple[Part, Part | None]:
 
 
 def _read_folder(folder: Path) -> tuple[Part, Part | None]:
-    files = _files_in(_with_data(folder))
+    files = _files_in(folder := _with_data(folder))
+    train, test = _read_best_format(folder, files)
+    if test is None:
+        remedy = "Name it like the training file, or give that file's path for a hold-out."
+        refuse_unread_part((each.name for each in files), folder, remedy)
+    return train, test
+
+
+def _read_best_format(folder: Path, files: list[Path]) -> tuple[Part, Part | None]:
     if images := [each for each in files if idx.IMAGES.search(each.name)]:
         train, test = train_and_test(images)
         return idx.read(train, files), idx.read(test, files) if test else None
@@ -87,7 +95,11 @@ def _is_data(file: Path) -> bool:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    return [each for each in _entries(folder) if not each.is_dir()]
+    """Some tools unpack each file into a folder of its own name."""
+    paths = (
+        each / each.name if (each / each.name).is_file() else each for each in _entries(folder)
+    )
+    return [each for each in paths if not each.is_dir()]
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -8,11 +8,11 @@ from impl.nn.activations import GELU, LeakyReLU, LogSoftmax, ReLU, Sigmoid, SiLU
 from impl.nn.attention import MultiheadAttention, TransformerEncoder, TransformerEncoderLayer
 from impl.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
 from impl.nn.convolution import Conv2d
-from impl.nn.dense import Embedding, Flatten, Identity, Linear
+from impl.nn.dense import Embedding, Flatten, Identity, Linear, Unflatten
 from impl.nn.dropout import Dropout, Dropout2d
 from impl.nn.losses import BCELoss, BCEWithLogitsLoss, CrossEntropyLoss, L1Loss, MSELoss, NLLLoss
 from impl.nn.module import Module, Parameter
-from impl.nn.normalisation import BatchNorm1d, BatchNorm2d, LayerNorm
+from impl.nn.normalisation import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm
 from impl.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool2d
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "Dropout2d",
     "Embedding",
     "Flatten",
+    "GroupNorm",
     "Identity",
     "L1Loss",
     "LayerNorm",
@@ -52,6 +53,7 @@ __all__ = [
     "Tanh",
     "TransformerEncoder",
     "TransformerEncoderLayer",
+    "Unflatten",
     "functional",
     "init",
     "utils",

@@ -62,7 +62,7 @@ class ReLU(Module):
 
 
 class LeakyReLU(Module):
-    _shown = ("negative_slope",)
+    _repr_fields = ("negative_slope",)
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope, self.inplace = negative_slope, inplace
@@ -72,7 +72,7 @@ class LeakyReLU(Module):
 
 
 class GELU(Module):
-    _shown = ("approximate",)
+    _repr_fields = ("approximate",)
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
@@ -100,7 +100,7 @@ class Sigmoid(Module):
 
 
 class Softmax(Module):
-    _shown = ("dim",)
+    _repr_fields = ("dim",)
 
     def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
@@ -110,7 +110,7 @@ class Softmax(Module):
 
 
 class LogSoftmax(Module):
-    _shown = ("dim",)
+    _repr_fields = ("dim",)
 
     def __init__(self, dim: int | None = None) -> None:
         self.dim = dim

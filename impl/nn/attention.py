@@ -32,6 +32,8 @@ def scaled_dot_product_attention(
     """(..., L, E), (..., S, E) and (..., S, V) give (..., L, V). A True in the mask may be seen."""
     if is_causal and attn_mask is not None:
         raise RuntimeError("give attn_mask or is_causal, not both")
+    if attn_mask is not None and attn_mask.dtype not in (dtypes.bool_, query.dtype):
+        raise RuntimeError(f"attn_mask must be bool or {query.dtype}, not {attn_mask.dtype}")
     if is_causal:
         attn_mask = ones(query.size(-2), key.size(-2), dtype=dtypes.bool_).tril()
     if attn_mask is not None and attn_mask.dtype is dtypes.bool_:
@@ -62,6 +64,8 @@ def _additive(hidden: Tensor, dtype: dtypes.dtype) -> Tensor:
 class MultiheadAttention(Module):
     """In its masks, unlike those of `scaled_dot_product_attention`, a True hides a key."""
 
+    in_proj_bias: Parameter | None
+
     def __init__(
         self,
         embed_dim: int,
@@ -79,7 +83,9 @@ class MultiheadAttention(Module):
         self.dropout, self.batch_first = dropout, batch_first
         projections = zeros(3 * embed_dim, embed_dim, device=device, dtype=dtype)
         self.in_proj_weight = Parameter(init.xavier_uniform_(projections))
-        self.in_proj_bias = Parameter(projections.new_zeros(3 * embed_dim)) if bias else None
+        self.register_parameter(
+            "in_proj_bias", Parameter(projections.new_zeros(3 * embed_dim)) if bias else None
+        )
         self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
         if self.out_proj.bias is not None:
             init.zeros_(self.out_proj.bias)
@@ -106,6 +112,11 @@ class MultiheadAttention(Module):
             heads.append(projected.unflatten(-1, (self.num_heads, -1)).transpose(-3, -2))
 
         queries, keys, values = heads
+        if query.ndim > 3 or queries.shape[:-2] != keys.shape[:-2] or keys.shape != values.shape:
+            raise RuntimeError(
+                f"query {query.shape}, key {key.shape} and value {value.shape} are not sequences "
+                "of one batch"
+            )
         mask = self._joint_mask(attn_mask, key_padding_mask, queries, keys)
         shares = _weights(queries, keys, mask, None, blind_rows=not need_weights)
         shares = dropout(shares, self.dropout, self.training)
@@ -187,7 +198,15 @@ class TransformerEncoderLayer(Module):
 class TransformerEncoder(Module):
     """`num_layers` copies of a layer, which all start from its weights."""
 
-    def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
+    def __init__(
+        self,
+        encoder_layer: Module,
+        num_layers: int,
+        norm: Module | None = None,
+        enable_nested_tensor: bool = False,
+    ) -> None:
+        if enable_nested_tensor:
+            raise NotImplementedError("enable_nested_tensor=True is not supported. Leave it out.")
         self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(num_layers))
         self.num_layers, self.norm = num_layers, norm
 

@@ -11,13 +11,13 @@ from impl.nn.module import Module, Parameter
 class _Numbered(Module):
     """A sequence of members, named "0", "1" and so on."""
 
-    _kind: ClassVar[type[Any]] = Module
+    _member_kind: ClassVar[type[Any]] = Module
 
     def append(self, item: Any) -> Self:
         number = len(self)
         while str(number) in vars(self):  # a slice keeps its members' numbers
             number += 1
-        self._put(str(number), item)
+        self._put_member(str(number), item)
         return self
 
     def extend(self, items: Iterable[Any]) -> Self:
@@ -31,36 +31,44 @@ class _Numbered(Module):
         items = list(self)
         self.append(item)  # which checks it
         items.insert(index, self[-1])
-        return self._refill(items)
+        return self._renumber_members(items)
+
+    def pop(self, key: int | slice) -> Any:
+        item = self[key]
+        del self[key]
+        return item
+
+    def __add__(self, other: Iterable[Any]) -> Self:
+        return type(self)().extend([*self, *other])
 
     def __len__(self) -> int:
-        return len(self._members(self._kind))
+        return len(self._members_of_kind(self._member_kind))
 
     def __iter__(self) -> Iterator[Any]:
-        return (item for _, item in self._members(self._kind))
+        return (item for _, item in self._members_of_kind(self._member_kind))
 
     def __getitem__(self, index: int | slice) -> Any:
         items = list(self)
         return type(self)().extend(items[index]) if isinstance(index, slice) else items[index]
 
     def __setitem__(self, index: int, item: Any) -> None:
-        self._put(self._members(self._kind)[operator.index(index)][0], item)
+        self._put_member(self._members_of_kind(self._member_kind)[operator.index(index)][0], item)
 
     def __delitem__(self, index: int | slice) -> None:
         items = list(self)
         del items[index]
-        self._refill(items)
+        self._renumber_members(items)
 
-    def _put(self, name: str, item: Any) -> None:
-        if not isinstance(item, self._kind):
+    def _put_member(self, name: str, item: Any) -> None:
+        if not isinstance(item, self._member_kind):
             raise TypeError(
-                f"{type(self).__name__} takes {self._kind.__name__.lower()}s, "
+                f"{type(self).__name__} takes {self._member_kind.__name__.lower()}s, "
                 f"but {name} is {type(item).__name__}"
             )
-        self._register(name, item, self._kind)
+        self._register_member(name, item, self._member_kind)
 
-    def _refill(self, items: list[Any]) -> Self:
-        for name, _ in self._members(self._kind):
+    def _renumber_members(self, items: list[Any]) -> Self:
+        for name, _ in self._members_of_kind(self._member_kind):
             delattr(self, name)
         return self.extend(items)
 
@@ -73,7 +81,7 @@ class Sequential(_Numbered):
         if len(layers) == 1 and isinstance(layers[0], Mapping):
             named = layers[0]
         for name, layer in named.items():
-            self._put(name, layer)
+            self._put_member(name, layer)
 
     def forward(self, input: Any) -> Any:
         for layer in vars(self).values():
@@ -82,7 +90,7 @@ class Sequential(_Numbered):
         return input
 
     def __getitem__(self, index: int | slice) -> Any:
-        members = self._members(Module)
+        members = self._members_of_kind(Module)
         return Sequential(dict(members[index])) if isinstance(index, slice) else members[index][1]
 
 
@@ -92,13 +100,13 @@ class ModuleList(_Numbered):
 
 
 class ParameterList(_Numbered):
-    _kind = Parameter
+    _member_kind = Parameter
 
     def __init__(self, values: Iterable[Tensor] | None = None) -> None:
         self.extend(() if values is None else values)
 
-    def _put(self, name: str, item: Any) -> None:
-        super()._put(name, Parameter(item) if type(item) is Tensor else item)
+    def _put_member(self, name: str, item: Any) -> None:
+        super()._put_member(name, Parameter(item) if type(item) is Tensor else item)
 
 
 class ModuleDict(Module):
@@ -110,6 +118,11 @@ class ModuleDict(Module):
         for name, module in dict(modules).items():
             self[name] = module
 
+    def pop(self, key: str) -> Any:
+        module = self[key]
+        del self[key]
+        return module
+
     def keys(self) -> Iterable[str]:
         return dict(self.items()).keys()
 
@@ -117,10 +130,10 @@ class ModuleDict(Module):
         return dict(self.items()).values()
 
     def items(self) -> Iterable[tuple[str, Any]]:
-        return self._members(Module)
+        return self._members_of_kind(Module)
 
     def __len__(self) -> int:
-        return len(self._members(Module))
+        return len(self._members_of_kind(Module))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())

@@ -1,7 +1,9 @@
 """Convolution."""
 
+import operator
+
 from impl import dtypes
-from impl.autograd.methods.operands import floats_of
+from impl.autograd.methods.operands import floats_of, fresh
 from impl.autograd.shapes import Sizes
 from impl.autograd.tensor import Tensor, apply
 from impl.backend.windows import Window
@@ -27,7 +29,7 @@ def conv2d(
     shape, filters = floats_of("conv2d", input, weight, bias).shape, weight._array.shape
     require_images("conv2d", shape)
     if len(shape) == 3:
-        return conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0]
+        return fresh(conv2d(input[None], weight, bias, stride, padding, dilation, groups)[0])
     if len(filters) != 4 or 0 in filters or shape[1] != filters[1] * groups or filters[0] % groups:
         raise RuntimeError(
             f"conv2d: input of shape {shape} does not fit weight {filters} with groups={groups}"
@@ -39,7 +41,7 @@ def conv2d(
         input = pad(input, (0, right - left, 0, bottom - top))
     window = Window(filters[2:], pair(stride, "stride"), (top, left), pair(dilation, "dilation"))
     require_fit("conv2d", input._array.shape, window)
-    return apply(convolution.conv2d, input, weight, bias, window, groups)
+    return apply(convolution.conv2d, input, weight, bias, window, operator.index(groups))
 
 
 def _margins(padding: Sizes | str, kernel: Sizes, stride: Sizes, dilation: Sizes) -> list[int]:
@@ -57,7 +59,8 @@ def _margins(padding: Sizes | str, kernel: Sizes, stride: Sizes, dilation: Sizes
 
 
 class Conv2d(Module):
-    _shown = ("in_channels", "out_channels", "kernel_size", "stride", "padding")
+    _repr_fields = ("in_channels", "out_channels", "kernel_size", "stride", "padding")
+    bias: Parameter | None
 
     def __init__(
         self,
@@ -85,7 +88,9 @@ class Conv2d(Module):
         self._margins = _margins(padding, kernel_size, stride, dilation)
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight = Parameter(zeros(shape, device=device, dtype=dtype))
-        self.bias = Parameter(self.weight.new_zeros(out_channels)) if bias else None
+        self.register_parameter(
+            "bias", Parameter(self.weight.new_zeros(out_channels)) if bias else None
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -1,8 +1,10 @@
 """Linear maps, look-up tables, and the layers that only rearrange their input."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from impl import dtypes
+from impl.autograd.methods.indexing import checked_index
 from impl.autograd.methods.operands import array_of, floats_of
 from impl.autograd.tensor import Tensor, apply
 from impl.creation import zeros
@@ -25,7 +27,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class Linear(Module):
-    _shown = ("in_features", "out_features")
+    _repr_fields = ("in_features", "out_features")
+    bias: Parameter | None
 
     def __init__(
         self,
@@ -37,7 +40,9 @@ class Linear(Module):
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
         self.weight = Parameter(zeros(out_features, in_features, device=device, dtype=dtype))
-        self.bias = Parameter(self.weight.new_zeros(out_features)) if bias else None
+        self.register_parameter(
+            "bias", Parameter(self.weight.new_zeros(out_features)) if bias else None
+        )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -60,7 +65,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
 
 
 class Embedding(Module):
-    _shown = ("num_embeddings", "embedding_dim", "padding_idx")
+    _repr_fields = ("num_embeddings", "embedding_dim", "padding_idx")
 
     def __init__(
         self,
@@ -87,6 +92,7 @@ class Embedding(Module):
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     classes = int(tensor.max()) + 1 if num_classes == -1 else num_classes
+    checked_index(tensor, classes, "one_hot")
     return tensor.new_zeros(*tensor.shape, classes).scatter(-1, tensor[..., None], 1)
 
 
@@ -99,13 +105,23 @@ class Identity(Module):
 
 
 class Flatten(Module):
-    _shown = ("start_dim", "end_dim")
+    _repr_fields = ("start_dim", "end_dim")
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, input: Tensor) -> Tensor:
         return input.flatten(self.start_dim, self.end_dim)
+
+
+class Unflatten(Module):
+    _repr_fields = ("dim", "unflattened_size")
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim, self.unflattened_size = dim, unflattened_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.unflatten(self.dim, self.unflattened_size)
 
 
 def _row(padding_idx: int | None, rows: int) -> int | None:

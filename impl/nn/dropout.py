@@ -58,7 +58,7 @@ def _probability(p: float) -> float:
 
 
 class _Dropout(Module):
-    _shown = ("p", "inplace")
+    _repr_fields = ("p", "inplace")
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p, self.inplace = _probability(p), inplace

@@ -14,7 +14,7 @@ from impl.nn.losses import (
     mse_loss,
     nll_loss,
 )
-from impl.nn.normalisation import batch_norm, layer_norm, normalize
+from impl.nn.normalisation import batch_norm, group_norm, layer_norm, normalize
 from impl.nn.padding import pad
 from impl.nn.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
 
@@ -30,6 +30,7 @@ __all__ = [
     "dropout2d",
     "embedding",
     "gelu",
+    "group_norm",
     "l1_loss",
     "layer_norm",
     "leaky_relu",

@@ -4,6 +4,7 @@ import warnings
 
 from impl import dtypes
 from impl.autograd.methods.arithmetic import choose
+from impl.autograd.methods.indexing import checked_index
 from impl.autograd.methods.operands import array_of, floats_of
 from impl.autograd.tensor import Tensor, apply
 from impl.nn.activations import logsigmoid
@@ -24,6 +25,7 @@ def cross_entropy(
 ) -> Tensor:
     """Logits (C,) or (N, C, ...), against class indices or against probabilities of their shape."""
     logits, dim = floats_of("cross_entropy", input, weight), _class_dim(input)
+    _require_weights("cross_entropy", input, weight)
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
     if array_of(target, "cross_entropy").dtype.kind == "f" and target.shape == logits.shape:
@@ -32,7 +34,7 @@ def cross_entropy(
         shares = target * (1 - label_smoothing) + label_smoothing / logits.shape[dim]
         return _reduced(_weighted_sum(-input.log_softmax(dim) * shares, weight), reduction)
 
-    _require_classes("cross_entropy", input, target, weight)
+    _require_classes("cross_entropy", input, target)
     if logits.ndim == 2 and weight is None and not label_smoothing:
         return apply(losses.cross_entropy, input, target, ignore_index, _known(reduction))
     log_shares = input.log_softmax(dim)
@@ -54,7 +56,8 @@ def nll_loss(
 ) -> Tensor:
     """Log-probabilities (C,) or (N, C, ...), against class indices."""
     floats_of("nll_loss", input, weight)
-    _require_classes("nll_loss", input, target, weight)
+    _require_classes("nll_loss", input, target)
+    _require_weights("nll_loss", input, weight)
     each, weights = _picked(input, target, weight, ignore_index)
     return _reduced(each, reduction, weights)
 
@@ -95,7 +98,7 @@ def _class_dim(input: Tensor) -> int:
     return int(input._array.ndim > 1)
 
 
-def _require_classes(function: str, input: Tensor, target: Tensor, weight: Tensor | None) -> None:
+def _require_classes(function: str, input: Tensor, target: Tensor) -> None:
     shape, classes = input._array.shape, array_of(target, function)
     if not shape or classes.shape != (shape[:1] + shape[2:] if len(shape) > 1 else ()):
         raise ValueError(
@@ -104,6 +107,9 @@ def _require_classes(function: str, input: Tensor, target: Tensor, weight: Tenso
         )
     if classes.dtype not in _CLASS_TYPES:
         raise RuntimeError(f"{function} takes int64 class indices, not {target.dtype}. Use long().")
+
+
+def _require_weights(function: str, input: Tensor, weight: Tensor | None) -> None:
     if weight is not None and weight.shape != (input.size(_class_dim(input)),):
         raise RuntimeError(f"{function}: weight {weight.shape} needs one value for each class")
 
@@ -114,7 +120,7 @@ def _picked(
     """Each sample's loss and weight. Both are zero for one that is ignored."""
     target, dim = target.long(), _class_dim(log_shares)
     counts = target != ignore_index
-    classes = choose(target, counts, 0)
+    classes = checked_index(choose(target, counts, 0), log_shares.size(dim), "the loss's target")
     each = -log_shares.gather(dim, classes.unsqueeze(dim)).squeeze(dim)
     if weight is None:
         return choose(each, counts, 0), counts

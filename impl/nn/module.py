@@ -39,55 +39,62 @@ class IncompatibleKeys(NamedTuple):
 class Module:
     """Subclass it, assign layers and parameters in `__init__`, and define `forward`."""
 
+    # Private names here are long, to stay clear of those that subclasses choose.
     training = True
-    _persistent: Mapping[str, bool] = {}  # for each buffer, whether `state_dict` holds it
-    _hooks: CallHooks | None = None
-    _shown: tuple[str, ...] = ()  # the attributes that the repr lists
+    _buffer_is_saved: Mapping[str, bool] = {}  # for each buffer, whether `state_dict` holds it
+    _member_kinds: Mapping[str, type] = {}  # for the members that may be None for now
+    _call_hooks: CallHooks | None = None
+    _repr_fields: tuple[str, ...] = ()  # the attributes that the repr lists
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._hooks is None:
+        if self._call_hooks is None:
             return self.forward(*args, **kwargs)
-        return self._hooks.call(self, args, kwargs)
+        return self._call_hooks.call(self, args, kwargs)
 
     # Members
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
-        for kind in (Parameter, Module):  # replacing one by a plain value would drop it unseen
-            if isinstance(old, kind) and not isinstance(value, kind | None):
-                raise TypeError(
-                    f"{name!r} is a {kind.__name__}, so it cannot become {type(value).__name__}. "
-                    f"Assign an nn.{kind.__name__} or None."
-                )
-        if name in self._persistent:
-            if not isinstance(value, Tensor | None):
-                raise TypeError(f"{name!r} is a buffer, so it cannot become {type(value).__name__}")
-        elif old is None:  # a placeholder does not reserve a place in the order
-            vars(self).pop(name, None)
+        kind: type | None = next(
+            (each for each in (Parameter, Module) if isinstance(old, each)), None
+        )
+        kind = kind or (self._member_kinds.get(name) if name in vars(self) else None)
+        if kind is None:
+            if old is None:  # a plain None does not reserve a place in the order
+                vars(self).pop(name, None)
+        elif value is None:
+            self._member_kinds = {**self._member_kinds, name: kind}
+        elif not isinstance(value, kind):  # which would drop out of the lists unseen
+            raise TypeError(
+                f"{name!r} is a {kind.__name__}, so it cannot become {type(value).__name__}. "
+                f"Assign a {kind.__name__} or None."
+            )
         super().__setattr__(name, value)
 
     def add_module(self, name: str, module: Module | None) -> None:
-        self._register(name, module, Module)
+        self._register_member(name, module, Module)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        self._register(name, param, Parameter)
+        self._register_member(name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Keep a tensor that is not trained, but is saved and converted with the module."""
-        self._register(name, tensor, Tensor)
-        self._persistent = {**self._persistent, name: persistent}
+        self._register_member(name, tensor, Tensor)
+        self._buffer_is_saved = {**self._buffer_is_saved, name: persistent}
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return _distinct(self._members(Module))
+        return _distinct(self._members_of_kind(Module))
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
 
     def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
-        return _distinct((path.removesuffix("."), each) for path, each in self._walk(prefix))
+        return _distinct(
+            (path.removesuffix("."), each) for path, each in self._walk_modules(prefix)
+        )
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
@@ -96,13 +103,15 @@ class Module:
         self, prefix: str = "", recurse: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """Each parameter once, a shared one under its first name."""
-        return self._gather(lambda module: module._members(Parameter), prefix, recurse)
+        return self._gather_members(
+            lambda module: module._members_of_kind(Parameter), prefix, recurse
+        )
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-        return self._gather(Module._own_buffers, prefix, recurse)
+        return self._gather_members(Module._own_buffers, prefix, recurse)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
@@ -124,7 +133,7 @@ class Module:
         state = {} if destination is None else destination
         for name, tensor in self._own_state():
             state[prefix + name] = tensor if keep_vars else tensor.detach()
-        for name, child in self._members(Module):
+        for name, child in self._members_of_kind(Module):
             child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         return state
 
@@ -132,7 +141,9 @@ class Module:
         self, state_dict: Mapping[str, Tensor], strict: bool = True
     ) -> IncompatibleKeys:
         """Copy values into the module. If anything does not fit, nothing is changed."""
-        own = {path + name: x for path, each in self._walk() for name, x in each._own_state()}
+        own = {
+            path + name: x for path, each in self._walk_modules() for name, x in each._own_state()
+        }
         keys = IncompatibleKeys(
             [name for name in own if name not in state_dict],
             [name for name in state_dict if name not in own],
@@ -182,14 +193,17 @@ class Module:
             parameter._zero_grad(set_to_none)
 
     def to(self, *args: Any, **options: Any) -> Self:
-        """Convert the floating-point members, as by `Tensor.to`. Each keeps its identity."""
+        """Convert the floating-point members, as by `Tensor.to`. Parameters keep their identity."""
         if not zeros(0).to(*args, **options).is_floating_point():
             raise TypeError("a module can only be converted to a floating-point type")
-        for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.is_floating_point():
-                grad, tensor.data = tensor.grad, tensor.data.to(*args, **options)
-                if grad is not None:
-                    tensor.grad = grad.to(*args, **options)
+        for each in filter(Tensor.is_floating_point, self.parameters()):
+            grad, each.data = each.grad, each.data.to(*args, **options)
+            if grad is not None:
+                each.grad = grad.to(*args, **options)
+        for module in self.modules():
+            for name, buffer in module._own_buffers():
+                if buffer.is_floating_point():
+                    setattr(module, name, buffer.to(*args, **options))
         return self
 
     def cpu(self) -> Self:
@@ -219,14 +233,14 @@ class Module:
         return RemovableHandle(self._own_hooks().backward, hook)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._repr_fields)
 
     def __repr__(self) -> str:
-        lines = "".join(f"\n({name}): {child!r}" for name, child in self._members(Module))
+        lines = "".join(f"\n({name}): {child!r}" for name, child in self._members_of_kind(Module))
         inner = textwrap.indent(f"{lines}\n", "  ") if lines else ""
         return f"{type(self).__name__}({self.extra_repr()}{inner})"
 
-    def _register(self, name: str, value: Any, kind: type) -> None:
+    def _register_member(self, name: str, value: Any, kind: type) -> None:
         if not isinstance(name, str) or not name or "." in name:
             raise KeyError(f"a member's name is a text with no dot, not {name!r}")
         if not isinstance(value, kind | None):
@@ -234,35 +248,37 @@ class Module:
         if not isinstance(getattr(self, name, None), kind | None):
             raise KeyError(f"{type(self).__name__} already has an attribute {name!r}")
         setattr(self, name, value)
+        if value is None or kind is Tensor:
+            self._member_kinds = {**self._member_kinds, name: kind}
 
     def _own_hooks(self) -> CallHooks:
-        if self._hooks is None:
-            self._hooks = CallHooks()
-        return self._hooks
+        if self._call_hooks is None:
+            self._call_hooks = CallHooks()
+        return self._call_hooks
 
-    def _members(self, kind: type[T]) -> list[tuple[str, T]]:
+    def _members_of_kind(self, kind: type[T]) -> list[tuple[str, T]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
 
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
-        named = ((name, vars(self).get(name)) for name in self._persistent)
+        named = ((name, vars(self).get(name)) for name in self._buffer_is_saved)
         return [(name, x) for name, x in named if x is not None and not isinstance(x, Parameter)]
 
     def _own_state(self) -> list[tuple[str, Tensor]]:
-        saved = (each for each in self._own_buffers() if self._persistent[each[0]])
-        return [*self._members(Parameter), *saved]
+        saved = (each for each in self._own_buffers() if self._buffer_is_saved[each[0]])
+        return [*self._members_of_kind(Parameter), *saved]
 
-    def _walk(self, prefix: str = "", *ancestors: Module) -> Iterator[tuple[str, Module]]:
+    def _walk_modules(self, prefix: str = "", *ancestors: Module) -> Iterator[tuple[str, Module]]:
         """Each module under each of its paths. A path that is not empty ends in a dot."""
         path = f"{prefix}." if prefix else ""
         yield path, self
-        for name, child in self._members(Module):
+        for name, child in self._members_of_kind(Module):
             if not any(child is each for each in (self, *ancestors)):
-                yield from child._walk(path + name, self, *ancestors)
+                yield from child._walk_modules(path + name, self, *ancestors)
 
-    def _gather(
+    def _gather_members(
         self, members: Callable[[Module], list[tuple[str, T]]], prefix: str, recurse: bool
     ) -> Iterator[tuple[str, T]]:
-        modules = self._walk(prefix) if recurse else [next(self._walk(prefix))]
+        modules = self._walk_modules(prefix) if recurse else [next(self._walk_modules(prefix))]
         return _distinct((path + name, x) for path, each in modules for name, x in members(each))
 
 

@@ -1,9 +1,9 @@
-"""Batch and layer normalisation."""
+"""Batch, layer and group normalisation."""
 
 from typing import ClassVar
 
 from impl import dtypes
-from impl.autograd.methods.operands import Operand, floats_of
+from impl.autograd.methods.operands import Operand, floats_of, fresh
 from impl.autograd.mode import no_grad
 from impl.autograd.shapes import Dims, Sizes, as_shape
 from impl.autograd.tensor import Tensor, apply
@@ -68,6 +68,22 @@ def layer_norm(
     return _affine(result, weight, bias, last)
 
 
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    shape = floats_of("group_norm", input, weight, bias).shape
+    fits = all(each is None or each.shape == shape[1:2] for each in (weight, bias))
+    if len(shape) < 2 or shape[1] % num_groups or not fits:
+        raise RuntimeError(f"group_norm: input of shape {shape} does not fit the layer's channels")
+    grouped = input.unflatten(1, (num_groups, -1))
+    result, _, _ = _standardised(grouped, tuple(range(2, grouped.ndim)), eps)
+    return _affine(fresh(result.view(shape)), weight, bias, (shape[1], *[1] * len(shape[2:])))
+
+
 def normalize(input: Tensor, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     return input / input.norm(p, dim, True).clamp(min=eps)
 
@@ -97,10 +113,14 @@ class _Norm(Module):
             if parameter is not None:
                 init.constant_(parameter, value)
 
+    def _add_affine(self, one: Tensor, has_weight: bool, has_bias: bool) -> None:
+        self.register_parameter("weight", Parameter(one) if has_weight else None)
+        self.register_parameter("bias", Parameter(one - 1) if has_bias else None)
+
 
 class _BatchNorm(_Norm):
     _ndims: ClassVar[tuple[int, ...]]  # that an input may have
-    _shown = ("num_features", "eps", "momentum", "affine", "track_running_stats")
+    _repr_fields = ("num_features", "eps", "momentum", "affine", "track_running_stats")
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
@@ -119,8 +139,7 @@ class _BatchNorm(_Norm):
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
         zero = zeros(num_features, device=device, dtype=dtype)
-        self.weight = Parameter(zero + 1) if affine else None
-        self.bias = Parameter(zero.clone()) if affine else None
+        self._add_affine(zero + 1, affine, affine)
         buffers = {"running_mean": zero, "running_var": zero + 1, "num_batches_tracked": tensor(0)}
         for name, start in buffers.items():
             self.register_buffer(name, start if track_running_stats else None)
@@ -163,7 +182,7 @@ class BatchNorm2d(_BatchNorm):
 
 
 class LayerNorm(_Norm):
-    _shown = ("normalized_shape", "eps", "elementwise_affine")
+    _repr_fields = ("normalized_shape", "eps", "elementwise_affine")
 
     def __init__(
         self,
@@ -177,8 +196,29 @@ class LayerNorm(_Norm):
         self.normalized_shape = as_shape((normalized_shape,))
         self.eps, self.elementwise_affine = eps, elementwise_affine
         one = ones(self.normalized_shape, device=device, dtype=dtype)
-        self.weight = Parameter(one) if elementwise_affine else None
-        self.bias = Parameter(one - 1) if elementwise_affine and bias else None
+        self._add_affine(one, elementwise_affine, elementwise_affine and bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class GroupNorm(_Norm):
+    _repr_fields = ("num_groups", "num_channels", "eps", "affine")
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Device = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(f"num_groups={num_groups} must divide num_channels={num_channels}")
+        self.num_groups, self.num_channels = num_groups, num_channels
+        self.eps, self.affine = eps, affine
+        self._add_affine(ones(num_channels, device=device, dtype=dtype), affine, affine)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)

@@ -53,6 +53,8 @@ def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     array = floats_of("adaptive_avg_pool2d", input)
     require_images("adaptive_avg_pool2d", array.shape)
     wanted = output_size if isinstance(output_size, Sequence) else (output_size, output_size)
+    if len(wanted) != 2:
+        raise RuntimeError(f"output_size must be one or two integers, got {output_size}")
     sizes = zip(wanted, array.shape[-2:], strict=True)
     output = pair([own if size is None else size for size, own in sizes], "output_size")
     regions = adaptive_regions(array.shape[-2:], output)
@@ -69,8 +71,10 @@ def _regions(
     ceil_mode: bool,
 ) -> Regions:
     shape, size = floats_of(function, input).shape, pair(kernel_size, "kernel_size")
-    steps = size if stride in (None, (), []) else pair(stride or 0, "stride")
-    window = Window(size, steps, pair(padding, "padding", 0), pair(dilation, "dilation"), ceil_mode)
+    steps = size if stride is None or not np.size(stride) else pair(stride, "stride")
+    window = Window(
+        size, steps, pair(padding, "padding", 0), pair(dilation, "dilation"), bool(ceil_mode)
+    )
     if window.padding[0] > size[0] // 2 or window.padding[1] > size[1] // 2:
         raise RuntimeError(f"{function}: padding {padding} is more than half the kernel {size}")
     require_fit(function, shape, window)
@@ -90,7 +94,7 @@ def _sizes(regions: Regions, margin: Pair, dtype: np.dtype[Any]) -> Array | int:
 
 
 class AvgPool2d(Module):
-    _shown = ("kernel_size", "stride", "padding")
+    _repr_fields = ("kernel_size", "stride", "padding")
 
     def __init__(
         self,
@@ -111,7 +115,7 @@ class AvgPool2d(Module):
 
 
 class MaxPool2d(Module):
-    _shown = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
+    _repr_fields = ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
 
     def __init__(
         self,
@@ -132,7 +136,7 @@ class MaxPool2d(Module):
 
 
 class AdaptiveAvgPool2d(Module):
-    _shown = ("output_size",)
+    _repr_fields = ("output_size",)
 
     def __init__(self, output_size: OutputSize) -> None:
         self.output_size = output_size

@@ -1,5 +1,6 @@
 """Ops that rearrange elements."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,15 @@ def select(a: Array, key: tuple[Any, ...]) -> Array:
 
 @select.gradient("a")
 def _(grad: Array, a_shape: Shape, key: tuple[Any, ...]) -> Array:
-    whole = np.zeros_like(grad, shape=a_shape, order="C")
-    whole[key] = grad
+    return join_parts(a_shape, [key], grad)
+
+
+def join_parts(shape: Shape, keys: Sequence[Any], *parts: Array | None) -> Array:
+    """Zeros, with each part that is given at its key."""
+    whole = np.zeros_like(next(x for x in parts if x is not None), shape=shape, order="C")
+    for key, part in zip(keys, parts, strict=True):
+        if part is not None:
+            whole[key] = part
     return whole
 
 

@@ -1,4 +1,4 @@
-"""What batch and layer normalisation share."""
+"""What batch, layer and group normalisation share."""
 
 import numpy as np
 

@@ -90,12 +90,21 @@ def _argsort(a: Array, dim: int, descending: bool) -> Array:
     return a.shape[dim] - 1 - np.flip(np.argsort(np.flip(a, dim), dim, stable=True), dim)
 
 
+def _argtop(a: Array, k: int, dim: int, largest: bool) -> Array:
+    """Only the k are sorted."""
+    first = a.shape[dim] - k if largest else 0
+    order = np.argpartition(a, first if largest else k - 1, dim) if k else np.zeros_like(a, int)
+    top = order.take(range(first, first + k), dim)
+    return np.take_along_axis(top, _argsort(np.take_along_axis(a, top, dim), dim, largest), dim)
+
+
 def _reduced(how: Kernel, a: Array, dims: Shape | int | None, keepdim: bool) -> Array:
     """Contiguous, as in torch, whatever the order of `a`'s memory."""
     return np.asanyarray(how(a, dims, keepdims=keepdim), order="C")
 
 
 argsort = without_gradient("argsort", _argsort)
+argtop = without_gradient("topk", _argtop)
 argmax = without_gradient("argmax", partial(_reduced, np.argmax))
 argmin = without_gradient("argmin", partial(_reduced, np.argmin))
 any_true = without_gradient("any", partial(_reduced, np.any))

@@ -12,7 +12,7 @@ from impl.ops.op import op, without_gradient
 
 @op()
 def cast(a: Array, source: np.dtype[Any], target: np.dtype[Any]) -> Array:
-    return a.astype(target)
+    return a.astype(target, "C" if 0 in a.strides else "K")  # an expanded one has no order to keep
 
 
 @cast.gradient("a")
@@ -38,6 +38,16 @@ def absolute(a: Array) -> Array:
 @absolute.gradient("a")
 def _(grad: Array, a: Array) -> Array:
     return grad * sign_of(a)
+
+
+@op()
+def reciprocal(a: Array) -> Array:
+    return 1 / a
+
+
+@reciprocal.gradient("a")
+def _(grad: Array, result: Array) -> Array:
+    return -grad * (result * result)
 
 
 @op()

@@ -1,9 +1,12 @@
 """Adam and AdamW."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from impl import backend
-from impl.autograd.tensor import wrap
+from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array
 from impl.optim.optimizer import Group, Optimizer, Params, State, check_options
 
@@ -47,6 +50,8 @@ class Adam(Optimizer):
             state["exp_avg_sq"] = wrap(np.zeros_like(weight, order="C"))
         if group["amsgrad"] and "max_exp_avg_sq" not in state:
             state["max_exp_avg_sq"] = wrap(np.zeros_like(weight, order="C"))
+        if not isinstance(state["step"], Tensor):  # as old checkpoints have it
+            state["step"] = wrap(np.array(state["step"], np.float32))
         step = state["step"]._array
         step += 1
         backend.of(weight).adam_update(
@@ -79,3 +84,8 @@ class AdamW(Adam):
     ) -> None:
         options = (lr, betas, eps, weight_decay, amsgrad)
         super().__init__(params, *options, maximize=maximize, decoupled_weight_decay=True)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:  # also if the state was Adam's
+            group["decoupled_weight_decay"] = True

@@ -5,6 +5,7 @@ Most derive the next rate from the present one, so that several schedules on one
 """
 
 import bisect
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -69,7 +70,12 @@ class LRScheduler:
 
     def _set(self, rates: Iterable[float]) -> None:
         self._last_lr = list(rates)
-        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=False):
+        groups = self.optimizer.param_groups
+        if len(self._last_lr) != len(groups):
+            raise ValueError(
+                f"the schedule has {len(self._last_lr)} rates for {len(groups)} groups"
+            )
+        for group, rate in zip(groups, self._last_lr, strict=True):
             group["lr"] = rate
 
     def _scaled(self, factor: float) -> list[float]:
@@ -77,7 +83,7 @@ class LRScheduler:
 
 
 class LambdaLR(LRScheduler):
-    """The first rate times `lr_lambda(last_epoch)`. The functions are not saved."""
+    """The first rate times `lr_lambda(last_epoch)`. Of these, only objects' state is saved."""
 
     _unsaved = ("optimizer", "lr_lambdas")
 
@@ -93,6 +99,16 @@ class LambdaLR(LRScheduler):
     def get_lr(self) -> list[float]:
         pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
         return [base * factor(self.last_epoch) for base, factor in pairs]
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [None if inspect.isroutine(f) else dict(vars(f)) for f in self.lr_lambdas]
+        return {**super().state_dict(), "lr_lambdas": states}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for factor, state in zip(self.lr_lambdas, state_dict["lr_lambdas"], strict=True):
+            if state is not None:
+                vars(factor).update(state)
 
 
 class StepLR(LRScheduler):

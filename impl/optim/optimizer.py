@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from impl import dtypes
+from impl.autograd.methods.inplace import begin
 from impl.autograd.mode import enable_grad
 from impl.autograd.tensor import Tensor
 from impl.backend import Array, dispatch
@@ -55,8 +56,7 @@ class Optimizer:
                 leaf = parameter._leaf  # not `.grad`, which would give the flat buffer away
                 if leaf is not None and leaf.grad is not None:
                     state = self.state[parameter]
-                    dispatch(self._update, parameter._array, leaf.grad, state, group)
-                    parameter._version.count += 1
+                    dispatch(self._update, begin(parameter), leaf.grad, state, group)
         return loss
 
     def state_dict(self) -> dict[str, Any]:

@@ -19,15 +19,15 @@ class DDPStrategy:
 
     def train_step(self, samples: Samples, batch: Array) -> float:
         mine = batch[share(len(batch), self._rank, self._world_size)]
-        rows = impl.from_numpy(mine)
+        # Few models can take an empty batch, so a rank with no sample borrows one.
+        rows = impl.from_numpy(mine if len(mine) else batch[:1])
         self._optimizer.zero_grad()
         loss = self._loss_fn(self._replica(samples.inputs[rows]), samples.labels[rows])
         # Ranks are averaged equally, so a rank's mean loss is weighted by its part of the batch.
-        # With no sample that loss is NaN, but every gradient is a sum over nothing: zero.
         weight = len(mine) * self._world_size / len(batch)
         (loss if weight == 1 else loss * weight).backward()
         self._optimizer.step()
-        return loss.item() * len(mine) if len(mine) else 0.0
+        return loss.item() * len(mine)
 
     @impl.no_grad()
     def evaluate(self, samples: Samples) -> tuple[int, int]:

@@ -70,6 +70,7 @@ BAD_FILES = {
     "seed: 1\ndataset: cifar": '2: "cifar" does not exist. A path starts from',
     "dataset:": "1: dataset cannot be empty. Give mnist or a path.",
     "lr_schedule: {name: step, gamma: 2}": "1: lr_schedule.gamma cannot be 2. Give a factor",
+    "lr_schedule.warmup_steps: 3": '1: "warmup_steps" needs a schedule. Give lr_schedule too',
     "target_accuracy: 95": "1: target_accuracy cannot be 95. Give a fraction",
     "train_samples: 60001": "1: train_samples cannot be 60001. Give all, or",
     "transport: tcp": '1: transport cannot be "tcp". Give auto, shm or dask.',

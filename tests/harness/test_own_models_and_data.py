@@ -17,6 +17,7 @@ from harness.ranks import probing
 from harness.ranks.trainee import advance, open_trainee
 from harness.report.comparison import compare
 from harness.report.pages import write_report
+from harness.usercode import UserCode
 
 ROOT = Path(__file__).parents[2]
 RESNET = f"model={ROOT}/examples/resnet.py:build"
@@ -32,8 +33,11 @@ def build(fw, input_shape, num_classes):
             self.encoder = fw.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
             self.register_buffer("mask", causal(fw, 16))
             self.head = fw.nn.Linear(64, num_classes)
+            self.head.bias = fw.nn.Parameter(fw.zeros(2 * num_classes)[::2])  # with gaps
+            self.drawn = fw.randn(64) * ("drawn" in '''NOISE''')
 
         def forward(self, x):
+            pixels = x
             x = self.conv(x).view(len(x), -1).view(-1, 16, 4)  # not in channels-last memory
             x = fw.nn.functional.scaled_dot_product_attention(x, x, x, None, 0.1)
             return self.head(self.encoder(x, self.mask).flatten(1) + NOISE)
@@ -70,19 +74,37 @@ def test_the_cnn_passes_parity(check, overrides):
     assert parity.WITHOUT_DROPOUT not in verdict.detail
 
 
-def test_an_awkward_model_passes_parity_with_dropout_off_and_says_so(check):
-    verdict = check(write_model())
+@pytest.mark.parametrize("train_samples", [1000, 65])  # the last leaves a rank with no sample
+def test_an_awkward_model_passes_parity_with_dropout_off_and_says_so(check, train_samples):
+    verdict = check(write_model(), f"train_samples={train_samples}")
     assert verdict.outcome == "pass"
     assert verdict.detail.endswith(parity.WITHOUT_DROPOUT)
 
 
-def test_other_randomness_gives_no_verdict(check):
-    verdict = check(write_model(noise="fw.randn(1)"), "workers=1")
-    assert (verdict.outcome, "random numbers" in verdict.detail) == ("unchecked", True)
+@pytest.mark.parametrize(
+    ("noise", "cause"),
+    [
+        ("fw.randn(1)", "random numbers"),
+        ('__import__("numpy").random.rand()', "random numbers"),
+        ("self.drawn", "the model's drawn differs between the frameworks"),
+    ],
+)
+def test_other_randomness_gives_no_verdict(check, noise, cause):
+    verdict = check(write_model(noise), "workers=1")
+    assert (verdict.outcome, cause in verdict.detail) == ("unchecked", True)
 
 
-def test_a_model_that_differs_between_the_frameworks_fails(check):
-    assert check(write_model(noise='(fw.__name__ == "torch") / 100'), "workers=1").outcome == "fail"
+@pytest.mark.parametrize(
+    ("when", "quantity"),
+    [
+        ("0.01", "the"),
+        ("(not self.training)", "the output in evaluation"),
+        ("self.training * 9.0 * (pixels.sum((1, 2, 3)) > 300)[:, None]", "the"),  # a rare sample
+    ],
+)
+def test_a_model_that_differs_between_the_frameworks_fails(check, when, quantity):
+    verdict = check(write_model(f'(fw.__name__ == "impl") * {when}'), "workers=1")
+    assert (verdict.outcome, quantity in verdict.detail) == ("fail", True)
 
 
 def test_wrong_running_statistics_fail(check, monkeypatch):
@@ -170,6 +192,16 @@ def test_a_run_id_follows_the_modules_that_a_model_file_imports(read):
         return run_id(plan(experiment)[0][0], environment)
 
     assert first_id() == first_id() != first_id(fill="-1e9")
+
+
+def test_a_module_beside_the_model_file_outranks_one_in_the_current_folder(read, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())  # as `python -m` has it
+    Path("sub").mkdir()
+    for name, text in {"width": "N = 3", "depth": "N = 4", "sub/width": "N = 5"}.items():
+        Path(f"{name}.py").write_text(text)
+    Path("sub/m.py").write_text("import depth, width\nsizes = lambda: (width.N, depth.N)")
+    code = UserCode.read(Path("sub/m.py"), "sizes")
+    assert (code.load()(), len(code.sources)) == ((5, 4), 3)
 
 
 def test_paths_start_from_the_experiment_file(read):

@@ -118,14 +118,27 @@ def test_nan_on_one_rank_fails(check, plant):
     assert (verdict.outcome, verdict.error) == ("fail", float("inf"))
 
 
-def test_a_step_spoilt_once_is_retried_on_other_samples(check, plant):
+def test_a_step_spoilt_once_is_retried_and_the_verdict_says_so(check, plant):
     def fault(optimizer, step, call, steps):
         if len(steps) == parity.STEPS and call == 6:
             scale_gradient(optimizer, 2)
         step(optimizer)
 
     plant(fault)
-    assert check().outcome == "pass"
+    verdict = check()
+    assert verdict.outcome == "pass"
+    assert verdict.detail.endswith("1 of 10 steps retried, from errors up to 1.0e+00")
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1.01, "pass"), (1.5, "fail")])
+def test_other_samples_excuse_only_what_a_kink_could_do(check, plant, factor, outcome):
+    def fault(optimizer, step, call, steps):
+        if len(set(steps[call // 3].batch)) == 1000 % 64 and call % 3 == 0:
+            scale_gradient(optimizer, factor)
+        step(optimizer)
+
+    plant(fault)
+    assert check().outcome == outcome
 
 
 def test_a_diverging_reference_gives_no_verdict(check):

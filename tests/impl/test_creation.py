@@ -49,7 +49,7 @@ print((impl.ones(1) / 0).item())
     [
         (
             lambda: impl.tensor([[1.5, -2], [0.25, 4]]),
-            "tensor([[ 1.50, -2.00],\n        [ 0.25,  4.00]])",
+            "tensor([[ 1.5000, -2.0000],\n        [ 0.2500,  4.0000]])",
         ),
         (
             lambda: impl.ones(1, requires_grad=True).exp(),
@@ -70,3 +70,7 @@ def test_a_generator_has_its_own_stream():
         return impl.randperm(20, generator=generator).tolist()
 
     assert draws(1) == draws(2) != sorted(draws(1)) == list(range(20))
+
+
+def test_a_tensor_of_one_element_in_a_list_is_a_number():
+    assert_close(*(fw.tensor([fw.ones(1), fw.zeros(1, 1).double()]) for fw in (impl, torch)))

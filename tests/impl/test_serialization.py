@@ -38,3 +38,26 @@ def test_a_pickle_a_cut_file_and_a_newer_format_are_refused(tmp_path):
     for name, cause in [("pickle", "not a whole"), ("cut", "not a whole"), ("new", "version 2")]:
         with pytest.raises(ValueError, match=f"{name} .*{cause}"):
             impl.load(tmp_path / name)
+
+
+def test_training_goes_on_from_a_saved_dict_of_states(tmp_path):
+    def build():
+        model = impl.nn.Linear(2, 2)
+        optimizer = impl.optim.AdamW(model.parameters())
+        return [model, optimizer, impl.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    def step(model, optimizer, schedule):
+        optimizer.zero_grad()
+        model(impl.ones(2)).square().sum().backward()
+        optimizer.step(), schedule.step()
+        return model.weight.tolist()
+
+    first, second, notes = build(), build(), {1: (None, "a", float("inf")), "tensor": np.int64(3)}
+    step(*first)
+    impl.save({"states": [each.state_dict() for each in first], "notes": notes}, tmp_path / "w")
+    loaded = impl.load(tmp_path / "w", map_location="cpu", weights_only=True)
+    for each, state in zip(second, loaded["states"], strict=True):
+        each.load_state_dict(state)
+    assert (step(*second), loaded["notes"]) == (step(*first), notes)
+    with pytest.raises(TypeError, match=r"but model is Linear\. .* state_dict"):
+        impl.save({"model": first[0]}, tmp_path / "w")

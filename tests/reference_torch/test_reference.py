@@ -26,7 +26,7 @@ def test_ddp_gives_the_gradient_of_the_global_batch(workers, mnist, size):
         with open_trainee(job, settings, data) as trainee:
             trainee.restore(start)
             trainee.warm_up()
-            return trainee.step(np.arange(size))[0], trainee.gradients()
+            return trainee.step(np.arange(size)), trainee.gradients()
 
     start = workers.initial_state(SETTINGS)
     model = mlp(mnist.input_shape, 10, (128, 64))

@@ -33,6 +33,10 @@ def sub(input: Operand, other: Operand, *, alpha: float = 1) -> Tensor:
     return elementwise(arithmetic.sub, input, _scaled(input, other, alpha))
 
 
+def rdiv(input: Tensor, other: Operand) -> Tensor:
+    return input.reciprocal() * other
+
+
 def mul(input: Operand, other: Operand) -> Tensor:
     return elementwise(arithmetic.mul, input, other)
 
@@ -75,11 +79,27 @@ def minimum(input: Tensor, other: Tensor) -> Tensor:
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if min is None and max is None:
         raise RuntimeError("clamp needs min, max or both")
+    dtype = result_type(*(as_operand(each) for each in (input, min, max) if each is not None))
+    for bound in (min, max):
+        if isinstance(bound, int):
+            dtypes.require_fit(bound, dtype)
     return elementwise(arithmetic.clamp, input, min, max, optional=True)
 
 
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    return clamp(input, min=min)
+
+
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    return clamp(input, max=max)
+
+
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
-    return input + (end - input) * weight
+    """From the nearer end, so that each end is met exactly."""
+    gap, near = end - input, abs(as_operand(weight)) < 0.5
+    if isinstance(near, core.Tensor):
+        return choose(input + gap * weight, near, end - gap * (1 - weight))
+    return input + gap * weight if near else end - gap * (1 - weight)
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
@@ -117,4 +137,4 @@ def _scaled(input: Operand, other: Operand, alpha: float) -> Operand:
     dtype = result_type(as_operand(input), other)
     if isinstance(as_operand(alpha), float) and not dtype.is_floating_point:
         raise RuntimeError(f"alpha must be an integer for {dtype}, got {alpha}")
-    return as_type(other, dtype) * alpha
+    return as_type(other, dtype, overflows=True) * alpha

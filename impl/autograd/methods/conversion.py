@@ -9,7 +9,7 @@ import numpy as np
 
 from impl import devices, dtypes
 from impl.autograd import tensor as core
-from impl.autograd.methods.operands import Operand, as_operand, cast
+from impl.autograd.methods.operands import Operand, as_operand, cast, values_of
 from impl.autograd.mode import grad_mode
 from impl.autograd.shapes import Sizes, as_shape
 from impl.backend import Array, dispatch
@@ -36,26 +36,62 @@ def create(
     if min(shape, default=0) < 0:
         raise RuntimeError(f"a tensor cannot have the shape {shape}")
     devices.require_available(options.get("device"))
-    array = dispatch(kernel, shape, dtypes.to_numpy(options.get("dtype") or default), *args)
+    array = dispatch(kernel, shape, dtypes.named(options.get("dtype") or default)._numpy, *args)
     return core.wrap(array).requires_grad_(options.get("requires_grad", False))
 
 
 def filled(shape: tuple[int, ...], value: Operand, dtype: dtypes.dtype, options: Options) -> Tensor:
     value = as_operand(value)
     number = value.item() if isinstance(value, core.Tensor) else value
+    dtypes.require_fit(number, dtypes.named(options.get("dtype") or dtype))
     return create(lambda shape, to: np.full(shape, np.array(number), to), shape, dtype, options)
+
+
+def copied(data: Any, dtype: dtypes.dtype | None, options: Options) -> Tensor:
+    """With no type given, Python floats become float32, and arrays and tensors keep theirs."""
+    given = data._array if isinstance(data, core.Tensor) else values_of(data)
+    values = np.asarray(given)
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"a tensor holds real numbers, but the data is of type {values.dtype}")
+    if dtype := options.get("dtype") or dtype:
+        dtype = dtypes.named(dtype)
+        if values.size and not (dtype.is_floating_point or isinstance(given, np.ndarray)):
+            dtypes.require_fit(values.min().item(), dtype)
+            dtypes.require_fit(values.max().item(), dtype)
+    elif values.dtype == np.float64 and not _holds_float64(given):
+        dtype = dtypes.float32
+    else:
+        dtype = dtypes.of(values.dtype.newbyteorder("="))
+    return create(
+        lambda _, to, source: source.astype(to, "C"), values.shape, dtype, options, values
+    )
+
+
+def _holds_float64(data: Any) -> bool:
+    """Whether nested lists hold float64 values that were chosen, not just Python's floats."""
+    if isinstance(data, list | tuple):
+        return not set(map(type, data)) <= {bool, int, float} and any(map(_holds_float64, data))
+    return isinstance(data, np.ndarray | np.generic) and data.dtype == float
+
+
+def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    return copied(data, input.dtype, options)
 
 
 def new_full(input: Tensor, size: Sizes, fill_value: float, **options: Unpack[Options]) -> Tensor:
     return filled(as_shape((size,)), fill_value, input.dtype, options)
 
 
-def new_zeros(input: Tensor, *size: Sizes, **options: Unpack[Options]) -> Tensor:
-    return filled(as_shape(size), 0, input.dtype, options)
+def new_zeros(
+    input: Tensor, *sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return filled(as_shape(sizes, size), 0, input.dtype, options)
 
 
-def new_ones(input: Tensor, *size: Sizes, **options: Unpack[Options]) -> Tensor:
-    return filled(as_shape(size), 1, input.dtype, options)
+def new_ones(
+    input: Tensor, *sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]
+) -> Tensor:
+    return filled(as_shape(sizes, size), 1, input.dtype, options)
 
 
 def to(
@@ -85,7 +121,9 @@ def to_type(dtype: dtypes.dtype) -> Callable[[Tensor], Tensor]:
     return convert
 
 
-def to_given_type(input: Tensor, dtype: dtypes.dtype) -> Tensor:
+def to_given_type(input: Tensor, dtype: dtypes.dtype | None = None) -> Tensor:
+    if dtype is None:
+        raise TypeError("type takes a dtype to convert to. The present one is tensor.dtype.")
     return cast(input, dtype)
 
 
@@ -99,6 +137,10 @@ def cpu(input: Tensor) -> Tensor:
 
 def is_floating_point(input: Tensor) -> bool:
     return input._array.dtype.kind == "f"
+
+
+def numel(input: Tensor) -> int:
+    return input._array.size
 
 
 def element_size(input: Tensor) -> int:
@@ -145,7 +187,9 @@ def as_index(input: Tensor) -> int:
 
 
 def rows(input: Tensor) -> Iterator[Tensor]:
-    return (input[row] for row in range(len(input)))
+    return (
+        iter(input.unbind()) if input.requires_grad else map(input.__getitem__, range(len(input)))
+    )
 
 
 def contains(input: Tensor, value: Operand) -> bool:
@@ -157,12 +201,15 @@ def formatted(input: Tensor, spec: str) -> str:
 
 
 def text(input: Tensor) -> str:
-    style: Any = {"precision": 4, "floatmode": "maxprec_equal", "sign": "-"}
-    parts = [np.array2string(input._array, separator=", ", prefix="tensor(", **style)]
-    if not input._array.size and input.ndim > 1:
-        parts.append(f"size={input.shape}")
-    if input.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):
+    array = input._array
+    has_fractions = is_floating_point(input) and (array % 1 > 0).any()
+    style: Any = {"precision": 4, "floatmode": "fixed" if has_fractions else "maxprec_equal"}
+    parts = [np.array2string(array, separator=", ", prefix="tensor(", **style)]
+    if not array.size and array.ndim > 1:
+        parts.append(f"size={array.shape}")
+    evident = (dtypes.float32, dtypes.int64, dtypes.bool_) if array.size else (dtypes.float32,)
+    if input.dtype not in evident:
         parts.append(f"dtype={input.dtype}")
-    if input._requires_grad:
+    if input.requires_grad:
         parts.append(f"grad_fn={input._grad_fn}" if input._grad_fn else "requires_grad=True")
     return f"tensor({', '.join(parts)})"

@@ -14,7 +14,7 @@ import numpy as np
 from impl.autograd import tensor as core
 from impl.autograd.methods import arithmetic, inplace
 from impl.autograd.methods.layout import clone
-from impl.autograd.methods.operands import Operand, array_of, as_type
+from impl.autograd.methods.operands import Operand, array_of, as_type, fresh, values_of
 from impl.autograd.shapes import broadcasts_to, numpy_names, position
 from impl.backend import dispatch
 from impl.backend.dispatch import observe
@@ -70,16 +70,18 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if index.ndim > 1:
         raise IndexError(f"index_select takes a vector of indices, not shape {index.shape}")
     if not input.ndim:
-        return index_select(input[None], 0, index).view(())
-    return _Picks((dim,), [_checked(index, input.size(dim), "index_select").view(-1)]).read(input)
+        return fresh(index_select(input[None], 0, index).view(()))
+    return _Picks((dim,), [checked_index(index, input.size(dim), "index_select").view(-1)]).read(
+        input
+    )
 
 
 @numpy_names
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if not array_of(index, "gather").size:
-        return input.flatten()[:0].clone().view(index.shape)
+        return input.flatten()[:0].view(index.shape).clone()
     if not (input.ndim and index.ndim):
-        return gather(_with_a_dim(input), dim, _with_a_dim(index)).view(index.shape)
+        return fresh(gather(_with_a_dim(input), dim, _with_a_dim(index)).view(index.shape))
     return _along(input, dim, index, "gather").read(input)
 
 
@@ -150,13 +152,12 @@ def _part(part: Any) -> Any:
         if part.step is not None and part.step <= 0:
             raise ValueError("a slice's step must be greater than zero. See flip.")
         return part
-    array = part._array if isinstance(part, core.Tensor) else np.array(part)
-    if not isinstance(part, core.Tensor) and array.dtype != bool:
-        is_integral = array.dtype.kind in "iu" or not array.size
-        part = core.wrap(array := array.astype(np.int64)) if is_integral else part
-    if array.dtype.kind not in "biu":
+    array = part._array if isinstance(part, core.Tensor) else np.array(values_of(part))
+    if array.dtype.kind not in "biu" and (array.size or isinstance(part, core.Tensor)):
         raise IndexError(f"an index holds integers or bools, not {array.dtype}")
-    part = part if isinstance(part, core.Tensor) else core.wrap(array)
+    if not isinstance(part, core.Tensor):
+        is_mask = array.dtype == bool or (isinstance(part, np.ndarray) and array.dtype == np.uint8)
+        part = core.wrap(array if is_mask else array.astype(np.int64))
     return part if array.ndim or _is_mask(part) else int(part)
 
 
@@ -192,7 +193,8 @@ def _scatter(input: Tensor, dim: int, index: Tensor, src: Operand, accumulate: b
         if values.ndim != index.ndim or any(map(operator.lt, values.shape, index.shape)):
             raise RuntimeError(f"scatter: src {src.shape} does not cover index {index.shape}")
         values = values[tuple(map(slice, index.shape))]
-    return _along(whole, dim, index, "scatter").written(whole, values, accumulate).view(input.shape)
+    result = _along(whole, dim, index, "scatter").written(whole, values, accumulate)
+    return fresh(result.view(input.shape))
 
 
 def _along(input: Tensor, dim: int, index: Tensor, function: str) -> _Picks:
@@ -202,11 +204,11 @@ def _along(input: Tensor, dim: int, index: Tensor, function: str) -> _Picks:
     if index.ndim != input.ndim or any(each != dim and m > n for each, (m, n) in sizes):
         raise RuntimeError(f"{function}: index {index.shape} does not fit input {input.shape}")
     indices = [core.wrap(each) for each in np.indices(index.shape, sparse=True)]
-    indices[dim] = _checked(index, input.size(dim), function)
+    indices[dim] = checked_index(index, input.size(dim), function)
     return _Picks(tuple(range(input.ndim)), indices)
 
 
-def _checked(index: Tensor, size: int, function: str) -> Tensor:
+def checked_index(index: Tensor, size: int, function: str) -> Tensor:
     if array_of(index, function).dtype.kind != "i":
         raise RuntimeError(f"{function} takes int64 indices, not {index.dtype}. Use long().")
     dispatch(indexing.require_within, index._array, size, f"{function}: index")

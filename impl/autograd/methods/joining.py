@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from impl.autograd import tensor as core
-from impl.autograd.methods.operands import array_of, cast, result_type
+from impl.autograd.graph import SplitNode
+from impl.autograd.methods.operands import array_of, cast, fresh, result_type
 from impl.autograd.shapes import Sizes, as_shape, numpy_names, position
 from impl.backend import dispatch
 from impl.ops import layout
@@ -47,14 +48,14 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return cat([each.unsqueeze(dim) for each in tensors], dim)
 
 
-def repeat(input: Tensor, *repeats: Sizes) -> Tensor:
-    counts = as_shape(repeats)
+def repeat(input: Tensor, *sizes: Sizes, repeats: Sizes | None = None) -> Tensor:
+    counts = as_shape(sizes, repeats)
     if len(counts) < input.ndim:
         raise RuntimeError(f"repeat: shape {input.shape} needs {input.ndim} counts or more")
     pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + input.shape, strict=True))
     spaced = input.reshape([each for _, size in pairs for each in (1, size)])
     tiles = spaced.expand([each for pair in pairs for each in pair]).clone()
-    return tiles.view([count * size for count, size in pairs])
+    return fresh(tiles.view([count * size for count, size in pairs]))
 
 
 @numpy_names
@@ -64,6 +65,14 @@ def repeat_interleave(input: Tensor, repeats: int | Tensor, dim: int | None = No
     counts = repeats.numpy() if isinstance(repeats, core.Tensor) else repeats
     rows = dispatch(np.repeat, np.arange(input.size(dim)), counts)
     return input.index_select(dim, core.wrap(rows))
+
+
+def roll(input: Tensor, shifts: Sizes, dims: Sizes | None = None) -> Tensor:
+    if dims is None or dims == ():
+        return fresh(roll(input.flatten(), shifts, 0).view(input.shape))
+    for shift, dim in zip(as_shape((shifts,)), as_shape((dims,)), strict=True):
+        input = input.index_select(dim, core.wrap(np.roll(np.arange(input.size(dim)), shift)))
+    return input
 
 
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
@@ -85,8 +94,14 @@ def split(tensor: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[
         lengths = [given]
     if sum(lengths) != size or min(lengths, default=0) < 0:
         raise RuntimeError(f"split: parts of {given} cannot make up a dimension of {size}")
-    starts = itertools.accumulate(lengths, initial=0)
-    return tuple(narrow(tensor, dim, *each) for each in zip(starts, lengths, strict=False))
+    bounds = itertools.pairwise(itertools.accumulate(map(operator.index, lengths), initial=0))
+    return _parts(tensor, dim, [slice(*each) for each in bounds])
+
+
+@numpy_names
+def split_by(input: Tensor, split_size: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
+    """`split`, with the method's name for its argument."""
+    return split(input, split_size, dim)
 
 
 @numpy_names
@@ -100,8 +115,17 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 @numpy_names
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
-    before = [slice(None)] * position(dim, input.ndim)
-    return tuple(input[(*before, each)] for each in range(_length(input, dim, "unbind")))
+    return _parts(input, dim, range(_length(input, dim, "unbind")))
+
+
+def _parts(input: Tensor, dim: int, places: Sequence[int | slice]) -> tuple[Tensor, ...]:
+    keys = [(*[slice(None)] * position(dim, input.ndim), each, ...) for each in places]
+    parts = tuple(core.apply(layout.select, input, key) for key in keys)
+    if parts and parts[0]._requires_grad:
+        node = SplitNode(input._edge, keys)
+        for output, part in enumerate(parts):
+            part._attach(node, output)
+    return parts
 
 
 def _length(input: Tensor, dim: int, function: str) -> int:

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from impl.autograd.methods.operands import Operand, as_operand, elementwise, is_operand, result_type
+from impl.autograd.methods.operands import (
+    Operand,
+    as_operand,
+    as_type,
+    elementwise,
+    is_operand,
+    result_type,
+)
+from impl.dtypes import float16
 from impl.ops import arithmetic, unary
 from impl.ops.op import Op
 
@@ -13,27 +21,27 @@ if TYPE_CHECKING:
 
 
 def eq(input: Tensor, other: Operand) -> Tensor:
-    return elementwise(arithmetic.eq, input, other)
+    return _compare(arithmetic.eq, input, other)
 
 
 def ne(input: Tensor, other: Operand) -> Tensor:
-    return elementwise(arithmetic.ne, input, other)
+    return _compare(arithmetic.ne, input, other)
 
 
 def lt(input: Tensor, other: Operand) -> Tensor:
-    return elementwise(arithmetic.lt, input, other)
+    return _compare(arithmetic.lt, input, other)
 
 
 def le(input: Tensor, other: Operand) -> Tensor:
-    return elementwise(arithmetic.le, input, other)
+    return _compare(arithmetic.le, input, other)
 
 
 def gt(input: Tensor, other: Operand) -> Tensor:
-    return elementwise(arithmetic.gt, input, other)
+    return _compare(arithmetic.gt, input, other)
 
 
 def ge(input: Tensor, other: Operand) -> Tensor:
-    return elementwise(arithmetic.ge, input, other)
+    return _compare(arithmetic.ge, input, other)
 
 
 def equals_operator(input: Tensor, other: object) -> Any:
@@ -98,6 +106,12 @@ def bitwise_or(input: Tensor, other: Operand) -> Tensor:
 
 def bitwise_xor(input: Tensor, other: Operand) -> Tensor:
     return _bitwise(arithmetic.bitwise_xor, input, other)
+
+
+def _compare(op: Op, input: Tensor, other: Operand) -> Tensor:
+    if result_type(as_operand(input), as_operand(other)) is float16:  # so that 0.1 equals 0.1
+        input, other = (as_type(each, float16, overflows=True) for each in (input, other))
+    return elementwise(op, input, other)
 
 
 def _bitwise(op: Op, *operands: Operand) -> Tensor:

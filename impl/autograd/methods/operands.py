@@ -9,6 +9,7 @@ import numpy as np
 from impl import dtypes
 from impl.autograd import tensor as core
 from impl.backend import Array, dispatch
+from impl.backend.dispatch import observe
 from impl.ops import unary
 from impl.ops.op import Op
 
@@ -55,18 +56,40 @@ def as_operand(value: Any) -> Any:
 
 
 def cast(input: Tensor, dtype: dtypes.dtype | None) -> Tensor:
-    if dtype is None or input._array.dtype == dtypes.to_numpy(dtype):
+    if dtype is None or input._array.dtype == (dtype := dtypes.named(dtype))._numpy:
         return input
     source = input if dtype.is_floating_point else input.detach()
     return core.apply(unary.cast, source, input._array.dtype, dtype._numpy)
 
 
-def as_type(value: Operand, dtype: dtypes.dtype) -> Tensor:
-    """A tensor of that type, 0-d for a number. An integer that is too large wraps round."""
+def as_type(value: Operand, dtype: dtypes.dtype, *, overflows: bool = False) -> Tensor:
+    """A tensor of that type, 0-d for a number. Only in arithmetic may that number overflow."""
     value = as_operand(value)
     if isinstance(value, core.Tensor):
         return cast(value, dtype)
+    if not overflows:
+        dtypes.require_fit(value, dtype)
     return core.wrap(dispatch(np.astype, np.array(value), dtype._numpy))
+
+
+def values_of(data: Any) -> Any:
+    """Nested lists with arrays for their tensors. In a list, a single element is a number."""
+    if isinstance(data, core.Tensor):
+        return observe(data._array)
+    if not isinstance(data, list | tuple) or set(map(type, data)) <= {bool, int, float}:
+        return data
+    return [
+        observe(x._array).reshape(())
+        if isinstance(x, core.Tensor) and x.numel() == 1
+        else values_of(x)
+        for x in data
+    ]
+
+
+def fresh(view: Tensor) -> Tensor:
+    """A view of a temporary, as the tensor of its own that torch would return."""
+    view._view = None
+    return view
 
 
 def result_type(*operands: Operand | None) -> dtypes.dtype:
@@ -98,7 +121,7 @@ def elementwise(
         if isinstance(each, core.Tensor):
             given[i] = cast(each, working)
         elif each is not None and not numbers_stay:
-            given[i] = as_type(each, working)
+            given[i] = as_type(each, working, overflows=True)
     result = core.apply(op, *given, *args)
     return cast(result, dtype) if working is not dtype and result.dtype is working else result
 

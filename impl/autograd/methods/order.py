@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from impl.autograd import tensor as core
 from impl.autograd.methods.arithmetic import maximum, minimum
-from impl.autograd.methods.operands import array_of
+from impl.autograd.methods.operands import array_of, fresh
 from impl.autograd.methods.reductions import reduced_dims
 from impl.autograd.shapes import Dims, numpy_names, position
 from impl.ops import reductions
@@ -42,19 +42,23 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 
 @numpy_names
-def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
     """The largest element; the values and indices along `dim`; or `maximum` with a tensor."""
-    if isinstance(dim, core.Tensor):
-        return maximum(input, dim)
-    return amax(input) if dim is None else _at(input, dim, argmax(input, dim, True), keepdim)
+    if other is not None or isinstance(dim, core.Tensor):
+        return maximum(input, dim if other is None else other)
+    if dim is None and not keepdim:
+        return amax(input)
+    return _at(input, dim, argmax(input, dim, True), keepdim)
 
 
 @numpy_names
-def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None) -> Any:
     """The smallest element; the values and indices along `dim`; or `minimum` with a tensor."""
-    if isinstance(dim, core.Tensor):
-        return minimum(input, dim)
-    return amin(input) if dim is None else _at(input, dim, argmin(input, dim, True), keepdim)
+    if other is not None or isinstance(dim, core.Tensor):
+        return minimum(input, dim if other is None else other)
+    if dim is None and not keepdim:
+        return amin(input)
+    return _at(input, dim, argmin(input, dim, True), keepdim)
 
 
 @numpy_names
@@ -80,10 +84,11 @@ def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> ValuesAndIndices:
     """They are always sorted."""
-    indices = argsort(input, dim, largest)
+    dim = position(dim, array_of(input, "topk").ndim)
     if not 0 <= k <= (available := input.size(dim) if input.ndim else 1):
         raise RuntimeError(f"topk: k must be 0 to {available}, got {k}")
-    return _at(input, dim, indices.narrow(dim, 0, k).contiguous() if input.ndim else indices, True)
+    indices = core.apply(reductions.argtop, input, k, dim, largest) if input.ndim else argmax(input)
+    return _at(input, dim, indices.contiguous(), True)
 
 
 def _filled_dims(input: Tensor, dim: Dims, function: str) -> tuple[int, ...]:
@@ -98,8 +103,10 @@ def _index_of(op: Op, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return core.apply(op, input, dims[0] if dims and dim is not None else None, keepdim)
 
 
-def _at(input: Tensor, dim: int, indices: Tensor, keepdim: bool) -> ValuesAndIndices:
+def _at(input: Tensor, dim: int | None, indices: Tensor, keepdim: bool) -> ValuesAndIndices:
+    if dim is None:
+        raise TypeError("keepdim needs dim. See amax and amin.")
     values = input.gather(dim, indices)
     if keepdim:
         return ValuesAndIndices(values, indices)
-    return ValuesAndIndices(values.squeeze(dim), indices.squeeze(dim))
+    return ValuesAndIndices(fresh(values.squeeze(dim)), fresh(indices.squeeze(dim)))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from impl import dtypes
 from impl.autograd import tensor as core
-from impl.autograd.methods.operands import array_of, cast, elementwise
+from impl.autograd.methods.operands import array_of, cast, elementwise, fresh
 from impl.autograd.shapes import Dims, numpy_names, position, positions
 from impl.ops import activations, reductions, unary
 from impl.ops.op import Op
@@ -135,7 +135,7 @@ def _on_floats(op: Op, input: Tensor, *args: Any) -> Tensor:
 def _along(op: Op, input: Tensor, dim: int) -> Tensor:
     dim = position(dim, input.ndim)
     if not input.ndim:
-        return _along(op, input[None], 0)[0]
+        return fresh(_along(op, input[None], 0)[0])
     return cast(core.apply(op, _widened(input), dim), input.dtype)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from impl import dtypes
 from impl.autograd import tensor as core
-from impl.autograd.methods.operands import array_of
+from impl.autograd.methods.operands import Operand, array_of, as_type
 from impl.backend import dispatch
 from impl.backend.dispatch import Kernel
 from impl.ops import sampling
@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from impl.autograd.tensor import Tensor
 
 
-def uniform_(input: Tensor, a: float = 0, b: float = 1, *, generator: Source = None) -> Tensor:
-    if a > b:
-        raise RuntimeError(f"uniform_ draws from a to b, but {a} is above {b}")
-    return input.copy_(_like(input, sampling.uniform, generator) * (b - a) + a)
+def uniform_(
+    input: Tensor, low: float = 0, /, to: float = 1, *, generator: Source = None
+) -> Tensor:
+    if low > to:
+        raise RuntimeError(f"uniform_ cannot draw from {low} to {to}")
+    return input.copy_(_like(input, sampling.uniform, generator) * (to - low) + low)
 
 
 def normal_(input: Tensor, mean: float = 0, std: float = 1, *, generator: Source = None) -> Tensor:
@@ -32,8 +34,8 @@ def bernoulli(input: Tensor, *, generator: Source = None) -> Tensor:
     return core.wrap(dispatch(sampling.bernoulli, array_of(input, "bernoulli"), generator))
 
 
-def bernoulli_(input: Tensor, p: float = 0.5, *, generator: Source = None) -> Tensor:
-    chances = input.new_full(input.shape, p, dtype=dtypes.float64)
+def bernoulli_(input: Tensor, p: Operand = 0.5, *, generator: Source = None) -> Tensor:
+    chances = as_type(p, dtypes.float64).expand(input.shape)
     return input.copy_(bernoulli(chances, generator=generator))
 
 

@@ -40,19 +40,22 @@ class Methods:
     remainder = __mod__ = arithmetic.remainder
     pow = __pow__ = arithmetic.pow
     __rsub__ = _reflected(arithmetic.sub)
-    __rtruediv__ = _reflected(arithmetic.div)
+    __rtruediv__ = arithmetic.rdiv
     __rfloordiv__ = _reflected(arithmetic.floor_divide)
     __rmod__ = _reflected(arithmetic.remainder)
     __rpow__ = _reflected(arithmetic.pow)
     maximum = arithmetic.maximum
     minimum = arithmetic.minimum
     clamp = clip = arithmetic.clamp
+    clamp_min = arithmetic.clamp_min
+    clamp_max = arithmetic.clamp_max
     lerp = arithmetic.lerp
     addcmul = arithmetic.addcmul
     addcdiv = arithmetic.addcdiv
     where = arithmetic.choose
     masked_fill = arithmetic.masked_fill
 
+    __pos__ = unary.positive
     neg = __neg__ = unary.neg
     abs = __abs__ = unary.abs
     square = unary.square
@@ -148,8 +151,9 @@ class Methods:
 
     repeat = joining.repeat
     repeat_interleave = joining.repeat_interleave
+    roll = joining.roll
     narrow = joining.narrow
-    split = joining.split
+    split = joining.split_by
     chunk = joining.chunk
     unbind = joining.unbind
 
@@ -201,6 +205,7 @@ class Methods:
     bernoulli = sampling.bernoulli
     multinomial = sampling.multinomial
 
+    new_tensor = conversion.new_tensor
     new_full = conversion.new_full
     new_zeros = new_empty = conversion.new_zeros
     new_ones = conversion.new_ones
@@ -208,6 +213,7 @@ class Methods:
     type_as = conversion.type_as
     cpu = conversion.cpu
     is_floating_point = conversion.is_floating_point
+    numel = nelement = conversion.numel
     element_size = conversion.element_size
     item = conversion.item
     tolist = conversion.tolist

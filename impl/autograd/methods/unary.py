@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from impl.autograd.tensor import Tensor
 
 
+def positive(input: Tensor) -> Tensor:
+    return input
+
+
 def neg(input: Tensor) -> Tensor:
     if input.dtype is dtypes.bool_:
         raise RuntimeError("neg does not take bools. Use ~mask to invert one.")
@@ -30,7 +34,7 @@ def square(input: Tensor) -> Tensor:
 
 
 def reciprocal(input: Tensor) -> Tensor:
-    return 1 / input
+    return elementwise(unary.reciprocal, input, floating=True)
 
 
 def exp(input: Tensor) -> Tensor:

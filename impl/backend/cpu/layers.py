@@ -48,6 +48,8 @@ def _erf(a: Array, out: Array) -> None:
 def add_rows_at(table: Array, rows: Array, values: Array) -> None:
     """table[rows] += values (N, D), counting a repeated row each time."""
     for i in range(len(rows)):
+        if not -len(table) <= rows[i] < len(table):  # NumPy can change them behind our back
+            raise IndexError("an index has gone out of bounds since the forward pass")
         row = table[rows[i]]
         for j in range(len(row)):
             row[j] += values[i, j]

@@ -10,7 +10,7 @@ from impl.data.labelled import DataError, is_image_size
 
 _DELIMITERS = "\t;|,"  # the comma last, since it may be a decimal mark
 _LABEL_NAMES = ("label", "labels", "class", "target")  # in order of preference
-_INDEX_NAMES = ("", "unnamed: 0", "id", "index")  # of a column that only numbers the rows
+_INDEX_NAME = re.compile(r"|unnamed: 0|index|(.*[_ ])?id")  # of a column that only numbers the rows
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,10 @@ def find_layout(lines: list[str], file: Path) -> Layout:
         start, width = start + 1, len(names)
     filled = {i for row in (names or [], *rows[start:]) for i, cell in enumerate(row) if cell}
     columns = [i for i in range(width) if i in filled]
-    if names and len(columns) > 1 and names[columns[0]] in _INDEX_NAMES:
+    if names and len(columns) > 1 and _INDEX_NAME.fullmatch(names[columns[0]]):
         del columns[0]
     label = _label_column(names, columns, file)
     features = [i for i in columns if i != label]
-    _require_one_decimal_mark([x for row in rows[start:] for x in row], delimiter, file)
     return Layout(delimiter, start, width, names, label, features, set(range(width)) - filled)
 
 
@@ -80,18 +79,6 @@ def _delimiter(lines: list[str], file: Path) -> str:
     return next(each for each, count in counts.items() if 2 * count > max(counts.values()))
 
 
-def _require_one_decimal_mark(cells: list[str], delimiter: str, file: Path) -> None:
-    """A comma is taken for one, unless it may group thousands. Beside semicolons it never does."""
-    commas, points = ([x for x in cells if mark in x and is_number(x)] for mark in ",.")
-    in_threes = all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", each) for each in commas)
-    if commas and (points or (in_threes and delimiter != ";")):
-        raise DataError(
-            file,
-            f"in {' and '.join(commas[:1] + points[:1])}, a mark may group thousands or begin a "
-            "fraction. Save numbers without grouping, and with a decimal point.",
-        )
-
-
 def _is_title(row: list[str], width: int) -> bool:
     """A line above the table, such as a caption or Excel's `sep=;`."""
     filled = list(filter(None, row))
@@ -116,6 +103,8 @@ def _label_column(names: list[str] | None, columns: list[int], file: Path) -> in
             raise DataError(file, f'it has two columns named "{name}". Rename one.')
         if names and name in names:
             return names.index(name)
+    if names and "y" in names and "x" not in names:  # beside x, it is a coordinate
+        return names.index("y")
     patterns = [re.sub(r"\d+", "0", names[i]) for i in columns[:2]] if names else []
     if len(patterns) == 2 and patterns[0] == patterns[1] != "0":
         cause = "its first column is named like the features after it"

@@ -8,10 +8,10 @@ from tokenize import TokenError
 import numpy as np
 
 from impl.backend import Array
-from impl.data.formats.files import opened, read_array
+from impl.data.formats.files import opened, read_array, refuse_unread_part
 from impl.data.labelled import DataError, Part
 
-NAME = re.compile(r"\.npz$", re.IGNORECASE)
+NAME = re.compile(r"\.npz(\.gz)?$", re.IGNORECASE)
 
 
 def read(file: Path) -> tuple[Part, Part | None]:
@@ -31,7 +31,10 @@ def read(file: Path) -> tuple[Part, Part | None]:
             return Part(inputs, labels, places[0], places[1])
 
         train = part("" if "x" in members and "x_train" not in members else "_train")
-        return train, part("_test") if members.keys() & {"x_test", "y_test"} else None
+        if members.keys() & {"x_test", "y_test"}:
+            return train, part("_test")
+        refuse_unread_part(members, file, "Name the arrays x_test and y_test, or leave them out.")
+        return train, None
 
 
 def _array(archive: zipfile.ZipFile, member: str, where: Path) -> Array:

@@ -14,12 +14,15 @@ import numpy as np
 
 from impl.backend import Array
 from impl.data.formats.columns import Layout, find_layout, is_number
+from impl.data.formats.decimals import DecimalMarks
 from impl.data.formats.files import opened
 from impl.data.labelled import DataError, Part, narrowed
 
 NAME = re.compile(r"\.[ct]sv(\.gz)?$", re.IGNORECASE)
 _HEAD_LINES = 30  # from which the layout is worked out
 _CHUNK_VALUES = 2**19  # parsed at once
+
+_MISSING = ("", "nan", "n/a", "#n/a", "null")  # as a label
 
 Lines = list[tuple[int, str]]  # with their numbers
 
@@ -43,7 +46,17 @@ def read(train_file: Path, test_file: Path | None) -> tuple[Part, Part | None]:
                     f"its {other.column(theirs)} stands where {train_file.name} has "
                     f"{layout.names[ours]!r}. Give both the same columns.",
                 )
+    elif (layout.names or other.names) and _label_place(layout) != _label_place(other):
+        raise DataError(
+            test_file if layout.names else train_file,
+            "it has no header, but the other part's header moves the labels or leaves a column "
+            "out. Give both the same header.",
+        )
     return train, test
+
+
+def _label_place(layout: Layout) -> tuple[int, int]:
+    return sum(each < layout.label for each in layout.features), len(layout.features)
 
 
 def _read(file: Path) -> tuple[Part, Layout]:
@@ -60,8 +73,10 @@ def _read(file: Path) -> tuple[Part, Layout]:
             raise DataError(file, f"it is not a CSV file ({error}). Save it as one.") from None
     if not chunks:
         raise DataError(file, "it has no samples. Give one on each line below the header.")
+    parser.marks.check(file)
     inputs, codes, numbers = map(np.concatenate, zip(*chunks, strict=True))
-    return Part(inputs, parser.labels(codes, numbers), file, file, numbers), layout
+    labels = parser.labels(codes, numbers)
+    return Part(inputs, labels, file, file, numbers, layout.column(layout.label)), layout
 
 
 def _filled_lines(stream: Any) -> Iterator[tuple[int, str]]:
@@ -77,6 +92,7 @@ def _filled_lines(stream: Any) -> Iterator[tuple[int, str]]:
 class _Parser:
     def __init__(self, file: Path, layout: Layout) -> None:
         self._file, self._layout = file, layout
+        self.marks = DecimalMarks(layout.delimiter)
         self._codes: dict[str, int] = {}  # a number for each label as it is written
         unused = set(range(layout.width)) - {layout.label, *layout.features}
         self._converters: Any = dict.fromkeys(unused, len) | {layout.label: self._code}
@@ -85,7 +101,9 @@ class _Parser:
         """The lines' inputs, label codes and numbers."""
         layout, numbers = self._layout, np.array([number for number, _ in chunk])
         texts = [text.rstrip(f"\n {layout.delimiter}") for _, text in chunk]
+        self.marks.see_points(joined := "\n".join(texts))
         if layout.delimiter != ",":
+            self.marks.see_commas(joined)
             texts = [text.replace(",", ".") for text in texts]
         try:
             values = np.loadtxt(
@@ -99,14 +117,16 @@ class _Parser:
         return narrowed(values[:, layout.features]), values[:, layout.label].astype(int), numbers
 
     def labels(self, codes: Array, lines: Array) -> Array:
-        """Numbers if most labels are, and otherwise names."""
+        """Names, unless so few labels are no numbers that those are faults."""
         texts = np.array(list(self._codes))
         numeric = np.array([is_number(each) for each in self._codes])
-        as_numbers = numeric[codes].mean() > 0.5
-        faulty = (~numeric if as_numbers else texts == "")[codes]
+        as_numbers = numeric[codes].mean() > (0.9 if (~numeric).sum() > 1 else 0.5)
+        faulty = (~numeric if as_numbers else np.isin(np.strings.lower(texts), _MISSING))[codes]
         if faulty.any():
             text = texts[codes[faulty.argmax()]].item()
-            problem = f"the label {text[:40]!r} is not a number" if text else "it has no label"
+            problem = (
+                f"the label {text[:40]!r} is not a number" if as_numbers else "it has no label"
+            )
             raise DataError(f"{self._file}:{lines[faulty.argmax()]}", f"{problem}. Fix the line.")
         return (np.strings.replace(texts, ",", ".").astype(float) if as_numbers else texts)[codes]
 
@@ -137,5 +157,6 @@ class _Parser:
                     f"{layout.column(index)} {found}. Fix it, or if it holds the labels, name it "
                     '"label".',
                 )
+            self.marks.see_commas(cell)
             values[index] = float(cell.replace(",", "."))
         return values

@@ -84,3 +84,26 @@ def test_an_output_that_is_the_input_cannot_bypass_backward(changed):
     pair = x, Reversed.apply(x)
     with pytest.raises(RuntimeError, match="returned by a Function"):
         (pair[changed].mul_(2) + pair[1]).sum().backward()
+
+
+def test_a_change_that_only_mark_dirty_tells_of_is_counted():
+    class Doubled(impl.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x.numpy()[:] *= 2
+            ctx.mark_dirty(x)
+            return x
+
+    y = impl.ones(1, requires_grad=True) * 1
+    square = y * y
+    Doubled.apply(y)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        square.backward()
+
+
+def test_outputs_that_share_memory_cannot_be_changed():
+    class Both(impl.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (doubled := x * 2, doubled[:1]))
+
+    with pytest.raises(RuntimeError, match="returned by a Function"):
+        Both.apply(impl.ones(2, requires_grad=True))[0].mul_(3)

@@ -68,6 +68,25 @@ def backward_to_some_inputs(fw):
     return [x.grad, w.grad]
 
 
+def a_partial_pass_runs_hooks_and_retains(fw):
+    (x, w), seen = leaves(fw), []
+    y, z = x * w, x * 2
+    y.retain_grad()
+    z.grad = None
+    z += 1
+    w.register_post_accumulate_grad_hook(lambda leaf: seen.append(leaf.grad))
+    (y * z).sum().backward(inputs=[w, y])
+    return [*seen, y.grad, z.grad, x.grad]
+
+
+def an_earlier_gradient_is_read_before_it_is_added_to(fw):
+    x, _ = leaves(fw)
+    (x**2).sum().backward()
+    (x * 1 + x * 2).backward(x.grad)
+    ((x * x.grad.detach()).sum() + (x**2).sum()).backward()
+    return [x.grad]
+
+
 def module_hooks(fw):
     (x, _), seen = leaves(fw), []
     layer = fw.nn.Tanh()
@@ -105,6 +124,8 @@ def modes(fw):
         grad_frees_only_what_it_ran,
         unused_inputs,
         backward_to_some_inputs,
+        a_partial_pass_runs_hooks_and_retains,
+        an_earlier_gradient_is_read_before_it_is_added_to,
         module_hooks,
         modes,
     ],

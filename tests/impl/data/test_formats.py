@@ -102,6 +102,10 @@ SAME_DATA = {
     ),
     "unicode text": csv_files(join="\t", end="\r\n", encode=lambda text: text.encode("utf-16")),
     "title and margin": csv_files(lambda x, y: ["", y, *x], end="\r", top="Digits, 2024 edition\r"),
+    "a folder for each file": {f"{name}/{name}": content for name, content in PLAIN.items()},
+    "names as bytes": npz(y=np.array([b"a", b"b", "ç".encode()])[Y]),
+    "an id and y": csv_files(lambda x, y: [7, *x, y], ["sample_id", *PIXELS, "y"]),
+    "digits and letters": csv_files(lambda x, y: ["1AB"[y], *x]) | {"latest.csv": b""},
     "empty column": csv_files(lambda x, y: [y, "", *x]),
     "csv, gzipped": csv_files(encode=lambda text: gzip.compress(text.encode())),
 }
@@ -220,6 +224,21 @@ FAULTS = {
     "x.csv:1: the label 'cat' is also spelt 'Cat'": {"x.csv": b"cat,1,2\ndog,3,4\nCat,5,6"},
     "x.csv: in 1,234, a mark may group thousands": {"x.csv": b"0\t1,234\t7\n1\t999\t8"},
     "x.csv: in 2,5 and 1.234, a mark may group": {"x.csv": b"0;1.234;2,5\n1;999;3"},
+    "x.csv: in 1,041, a mark may group": {"x.csv": b"0,900,1\n1,910,2\n" * 20 + b'0,"1,041",3'},
+    "test.csv: it has no header, but": {
+        "train.csv": b"a,b,label\n1,2,0\n0,3,1",
+        "test.csv": b"1,2,0",
+    },
+    "x.csv:121: the label 5 is out of range": {"x.csv": b"0,1\n1,2\n2,3\n" * 40 + b"5,4"},
+    "x.csv: it seems to have no labels: no two": {
+        "x.csv": b"".join(b"%d,1,2\n" % i for i in range(30))
+    },
+    "x.csv:3: it has no label": {"x.csv": b"cat,1,2\ndog,3,4\nNaN,5,6"},
+    "d: t10k-labels-idx1-ubyte looks like a test part": {
+        name: content for name, content in PLAIN.items() if "t10k-images" not in name
+    },
+    "d: val.csv looks like a test part": {"train.csv": b"0,1\n1,2", "val.csv": b"0,1"},
+    "d.npz: test_x looks like a test part": npz(x_test=None, y_test=None, test_x=X),
     "x.csv:41: column 2 has a value": {"x.csv": b"0,,2\n1,,3\n" * 20 + b"0,1,2"},
     "train.csv: it is no table": {"train.csv": b"just words\n"},
     'd: it needs one file with "train"': {"a.csv": b"", "b.csv": b""},

@@ -38,6 +38,11 @@ LAYERS = {
     "BatchNorm2d": (lambda fw: fw.nn.BatchNorm2d(4, momentum=0.3, affine=False), IMAGES),
     "BatchNorm2d untracked": (lambda fw: fw.nn.BatchNorm2d(4, track_running_stats=False), IMAGES),
     "LayerNorm": (lambda fw: fw.nn.LayerNorm((5, 8), bias=False), SEQUENCES),
+    "GroupNorm": (
+        lambda fw: fw.nn.Sequential(fw.nn.GroupNorm(2, 4), fw.nn.Unflatten(1, (2, 2))),
+        IMAGES,
+    ),
+    "MaxPool2d by a NumPy number": (lambda fw: fw.nn.MaxPool2d(np.int64(2)), IMAGES),
     "Embedding": (lambda fw: fw.nn.Embedding(5, 3, -4), CLASSES),
     "activations": (
         lambda fw: fw.nn.Sequential(
@@ -130,6 +135,14 @@ def test_nan_and_infinity_stay_in_their_own_sample():
     assert_matches_torch(network, x)
 
 
+def test_an_index_changed_through_numpy_cannot_write_out_of_bounds():
+    rows = np.array([0, 1])
+    vectors = nn.Embedding(4, 8)(impl.from_numpy(rows))
+    rows[0] = 4
+    with pytest.raises(IndexError, match="out of bounds"):
+        vectors.sum().backward()
+
+
 def test_dropout_keeps_the_mean_and_passes_its_mask_back():
     impl.manual_seed(0)
     x, layer = impl.ones(100, 100, 2, 2, requires_grad=True), nn.Dropout(0.2)
@@ -189,6 +202,9 @@ def test_draws_have_torchs_distribution(fill):
         (lambda x: nn.LayerNorm(3)(x), r"does not end in \(3,\)"),
         (lambda x: nn.Embedding(3, 2)(impl.tensor([-1])), "index -1 is out of bounds"),
         (lambda x: nn.NLLLoss()(x[0, 0], impl.tensor([0, 1, 4, 2])), "index 4 is out of bounds"),
+        (lambda x: nn.functional.scaled_dot_product_attention(x, x, x, x.long()), "must be bool"),
+        (lambda x: nn.MultiheadAttention(4, 2)(x[0], x[0, :, :1], x[0, :, :1]), "of one batch"),
+        (lambda x: setattr(nn.Linear(2, 2, bias=False), "bias", x), "is a Parameter"),
         (lambda x: nn.Embedding(3, 2, sparse=True), "sparse"),
         (lambda x: nn.Linear(2, 2).to("cuda"), "not available"),
     ],

@@ -100,6 +100,8 @@ def assorted(fw):
     net.register_buffer("mask", fw.ones(2), persistent=False)
     net.register_buffer("count", fw.tensor(1))
     net.late = fw.zeros(1)
+    net._hooks = []
+    net.add_module("first", None)
     net.layers = fw.nn.ModuleList([fw.nn.Linear(1, 1), fw.nn.BatchNorm1d(2), fw.nn.Linear(3, 3)])
     net.layers.insert(1, fw.nn.LayerNorm(4))
     del net.layers[0]
@@ -108,6 +110,9 @@ def assorted(fw):
     net.named = fw.nn.ModuleDict({"b": fw.nn.Linear(1, 2), "a": fw.nn.Sequential()})
     net.named["a"].append(fw.nn.Linear(2, 1))
     net.scales = fw.nn.ParameterList([fw.ones(1), fw.nn.Parameter(fw.ones(2))])
+    net.first = fw.nn.Linear(1, 1)
+    net.first.weight, weight = None, net.first.weight
+    net.first.weight = weight
     return net
 
 

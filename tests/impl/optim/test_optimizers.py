@@ -108,3 +108,17 @@ def test_clipping_matches_torch(clip):
         return fw.cat([parameters[0].grad, parameters[1].grad, fw.tensor([norm or 0.0])])
 
     assert_close(clipped(impl), clipped(torch))
+
+
+def test_an_expanded_parameter_is_not_written_to():
+    weight = impl.zeros(1).expand(3).requires_grad_()
+    weight.sum().backward()
+    with pytest.raises(RuntimeError, match="expanded"):
+        impl.optim.SGD([weight]).step()
+
+
+def test_adamw_stays_adamw_with_adams_state():
+    weights = [impl.ones(1, requires_grad=True)]
+    optimizer = impl.optim.AdamW(weights)
+    optimizer.load_state_dict(impl.optim.Adam(weights).state_dict())
+    assert optimizer.param_groups[0]["decoupled_weight_decay"]
