@@ -1,5 +1,6 @@
 """Batch, layer and group normalisation."""
 
+import math
 from typing import ClassVar
 
 from impl import dtypes
@@ -43,12 +44,13 @@ def batch_norm(
     elif count == 0:  # a rank with no sample: nothing to learn from
         result = input.clone()
     else:
-        result, mean, variance = _standardised(input, (0, *range(2, len(shape))), eps)
+        result, mean, variance = _standardised(input, 1, 2, eps, weight, bias)
         with no_grad():
             if running_mean is not None:
-                running_mean.lerp_(mean.view(-1), momentum)
+                running_mean.lerp_(mean, momentum)
             if running_var is not None:
-                running_var.lerp_(variance.view(-1) * (count / (count - 1)), momentum)
+                running_var.lerp_(variance * (count / (count - 1)), momentum)
+        return result
     return _affine(result, weight, bias, spread)
 
 
@@ -64,7 +66,7 @@ def layer_norm(
         raise RuntimeError(f"layer_norm: input of shape {shape} does not end in {last}")
     if any(each is not None and each.shape != last for each in (weight, bias)):
         raise RuntimeError(f"layer_norm: weight and bias must be of shape {last}")
-    result, _, _ = _standardised(input, tuple(range(len(shape) - len(last), len(shape))), eps)
+    result, _, _ = _standardised(input, 0, len(shape) - len(last), eps)
     return _affine(result, weight, bias, last)
 
 
@@ -79,8 +81,7 @@ def group_norm(
     fits = all(each is None or each.shape == shape[1:2] for each in (weight, bias))
     if len(shape) < 2 or shape[1] % num_groups or not fits:
         raise RuntimeError(f"group_norm: input of shape {shape} does not fit the layer's channels")
-    grouped = input.unflatten(1, (num_groups, -1))
-    result, _, _ = _standardised(grouped, tuple(range(2, grouped.ndim)), eps)
+    result, _, _ = _standardised(input.unflatten(1, (num_groups, -1)), 0, 2, eps)
     return _affine(fresh(result.view(shape)), weight, bias, (shape[1], *[1] * len(shape[2:])))
 
 
@@ -88,13 +89,24 @@ def normalize(input: Tensor, p: float = 2, dim: Dims = 1, eps: float = 1e-12) ->
     return input / input.norm(p, dim, True).clamp(min=eps)
 
 
-def _standardised(input: Tensor, dims: tuple[int, ...], eps: float) -> tuple[Tensor, ...]:
-    """With the mean and the variance that it took, which have no gradient."""
-    values = input.detach()
-    mean = values.mean(dims, True)
-    variance = (values - mean).square().mean(dims, True)
-    scale = (variance + eps).rsqrt()
-    return apply(normalisation.standardise, input, mean, scale, dims), mean, variance
+def _standardised(
+    input: Tensor,
+    first: int,
+    last: int,
+    eps: float,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With statistics of its own for each index into dimensions `first` up to `last`.
+
+    Also returns their means and variances, which have no gradient.
+    """
+    shape = input._array.shape
+    parts = (shape[:first], shape[first:last], shape[last:])
+    values = input.contiguous().view([math.prod(each) for each in parts])
+    mean, variance = apply(normalisation.moments, values)
+    result = apply(normalisation.standardise, values, mean, (variance + eps).rsqrt(), weight, bias)
+    return fresh(result.view(shape)), mean, variance
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sizes) -> Tensor:

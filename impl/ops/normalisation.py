@@ -1,25 +1,41 @@
-"""What batch, layer and group normalisation share."""
+"""What batch, layer and group normalisation share.
+
+`a` is contiguous and (outer, channels, inner). The other arguments are (channels,).
+"""
 
 import numpy as np
 
+from impl import backend
 from impl.backend import Array
-from impl.ops.op import Shape, op
-from impl.ops.reductions import mean_over
+from impl.ops.op import op, without_gradient
+
+# (2, channels): the mean and the variance
+moments = without_gradient("moments", lambda a: np.stack(backend.of(a).moments(a)))
 
 
 @op()
-def standardise(a: Array, mean: Array, scale: Array, dims: Shape) -> Array:
-    """`mean` and `scale`, which is 1 / sqrt(variance + eps), are `a`'s own over `dims`.
+def standardise(
+    a: Array, mean: Array, scale: Array, weight: Array | None, bias: Array | None
+) -> Array:
+    """`mean` and `scale`, which is 1 / sqrt(variance + eps), are `a`'s own.
 
     They come in as constants, and the gradient accounts for their dependence on `a`.
     """
-    result = np.subtract(a, mean, order="C")
-    result *= scale
-    return result
+    offset = np.zeros_like(mean) if bias is None else bias.copy()
+    return backend.of(a).rescale(a, mean, scale if weight is None else scale * weight, offset)
 
 
 @standardise.gradient("a")
-def _(grad: Array, a: Array, mean: Array, scale: Array, dims: Shape) -> Array:
-    standard = standardise.forward(a, mean, scale, dims)  # again, so that the result may change
-    along = standard * mean_over(grad * standard, dims, True)
-    return (grad - mean_over(grad, dims, True) - along) * scale
+def _(grad: Array, a: Array, mean: Array, scale: Array, weight: Array | None) -> Array:
+    factor = scale if weight is None else scale * weight
+    return backend.of(a).standardise_gradient(np.ascontiguousarray(grad), a, mean, scale, factor)
+
+
+@standardise.gradient("weight")
+def _(grad: Array, a: Array, mean: Array, scale: Array) -> Array:
+    return (backend.of(a).channel_sums(a, mean, np.ascontiguousarray(grad)) * scale).astype(a.dtype)
+
+
+@standardise.gradient("bias")
+def _(grad: Array) -> Array:
+    return backend.of(grad).channel_sums(np.ascontiguousarray(grad), None, None).astype(grad.dtype)

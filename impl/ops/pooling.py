@@ -29,4 +29,6 @@ def _(grad: Array, places: Array, regions: Regions) -> Array:
     return backend.of(grad).max_pool_gradient(grad, places, regions)
 
 
-argmax_pool = without_gradient("argmax_pool", lambda a, regions: max_pool.forward(a, regions)[1])
+argmax_pool = without_gradient(
+    "argmax_pool", lambda a, regions: max_pool.forward(a, regions)[1].astype(int)
+)

@@ -99,7 +99,7 @@ def test_other_randomness_gives_no_verdict(check, noise, cause):
     [
         ("0.01", "the"),
         ("(not self.training)", "the output in evaluation"),
-        ("self.training * 9.0 * (pixels.sum((1, 2, 3)) > 300)[:, None]", "the"),  # a rare sample
+        ("self.training * 9.0 * (pixels.sum((1, 2, 3)) > 230)[:, None]", "the"),  # a rare sample
     ],
 )
 def test_a_model_that_differs_between_the_frameworks_fails(check, when, quantity):

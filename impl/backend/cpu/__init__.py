@@ -10,6 +10,7 @@ from impl.backend.cpu.layers import (
     relu_gradient,
     sum_rows,
 )
+from impl.backend.cpu.normalisation import channel_sums, moments, rescale, standardise_gradient
 from impl.backend.cpu.pooling import max_pool, max_pool_gradient, sum_pool, sum_pool_gradient
 from impl.backend.cpu.updates import adam_update, sgd_update
 
@@ -17,6 +18,7 @@ __all__ = [
     "adam_update",
     "add_rows_at",
     "add_to_rows",
+    "channel_sums",
     "conv2d",
     "conv2d_input_gradient",
     "conv2d_weight_gradient",
@@ -24,9 +26,12 @@ __all__ = [
     "erf",
     "max_pool",
     "max_pool_gradient",
+    "moments",
     "relu",
     "relu_gradient",
+    "rescale",
     "sgd_update",
+    "standardise_gradient",
     "sum_pool",
     "sum_pool_gradient",
     "sum_rows",

@@ -1,8 +1,6 @@
 """Pooling over the last two dimensions.
 
-The geometry becomes one list of (input, output) pairs, so the loops know nothing of strides,
-padding or edges. The pairs go tap by tap: neighbours then write to different outputs, and do not
-wait for each other.
+The geometry becomes a table of places, so the loops know nothing of strides, padding or edges.
 """
 
 import functools
@@ -28,8 +26,8 @@ def sum_pool_gradient(grad: Array, regions: Regions) -> Array:
 def max_pool(images: Array, regions: Regions) -> tuple[Array, Array]:
     """The peaks, and the place of each in its flattened image: -1 if it saw only padding."""
     shape = (*images.shape[:-2], *regions.output)
-    peaks, places = np.full(shape, -np.inf, images.dtype), np.full(shape, -1, np.int64)
-    _find_peaks(_planes(images), *_pairs(regions), _planes(peaks), _planes(places))
+    peaks, places = np.full(shape, -np.inf, images.dtype), np.full(shape, -1, np.int32)
+    _find_peaks(_planes(images), _taps(regions), _planes(peaks), _planes(places))
     return peaks, places
 
 
@@ -51,17 +49,24 @@ def _planes(images: Array) -> Array:
 
 
 @functools.lru_cache(256)
-def _pairs(regions: Regions) -> tuple[Array, Array]:
+def _taps(regions: Regions) -> Array:
+    """(tap, output): the place in the flattened image that the tap reads, or -1 outside it."""
     height, width = regions.image
     row, column = _covered(regions.rows)[:, None, :, None], _covered(regions.columns)[:, None]
     inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)  # (KH, KW, OH, OW)
-    outputs = np.arange(math.prod(regions.output)).reshape(regions.output)
-    pairs = np.broadcast_arrays(row * width + column, outputs)
-    return pairs[0][inside].astype(np.uint32), pairs[1][inside].astype(np.uint32)
+    places = np.where(inside, row * width + column, -1).astype(np.int32, "C")
+    return places.reshape(-1, math.prod(regions.output))
+
+
+@functools.lru_cache(256)
+def _pairs(regions: Regions) -> tuple[Array, Array]:
+    """(input, output) for the taps inside. Neighbours have different outputs, so none waits."""
+    taps = _taps(regions)
+    return taps[taps >= 0].astype(np.uint32), np.nonzero(taps >= 0)[1].astype(np.uint32)
 
 
 def _covered(spans: tuple[range, ...]) -> Array:
-    """(tap, output): the input that the tap reads, or -1 past the end of a shorter span."""
+    """The same along one axis, with -1 past the end of a shorter span."""
     taps = max(map(len, spans))
     return np.array([[*span, *[-1] * (taps - len(span))] for span in spans]).T
 
@@ -74,15 +79,19 @@ def _add_pairs(planes: Array, sources: Array, targets: Array, out: Array) -> Non
 
 
 @jit
-def _find_peaks(planes: Array, inputs: Array, outputs: Array, peaks: Array, places: Array) -> None:
+def _find_peaks(planes: Array, taps: Array, peaks: Array, places: Array) -> None:
+    """Gathering is a loop of its own, so that the choice vectorises and needs no branch."""
+    values = np.empty(taps.shape[1], planes.dtype)
     for p in range(len(planes)):
-        for i in range(len(inputs)):
-            source, target = inputs[i], outputs[i]
-            value, peak, place = planes[p, source], peaks[p, target], places[p, target]
-            wins = (value > peak) | (value != value) | (place < 0)  # NaN wins, as in torch
-            # Arithmetic, because a branch on the data would be mispredicted half the time.
-            places[p, target] = place + wins * (source - place)
-            peaks[p, target] = planes[p, np.uint32(places[p, target])]
+        for k in range(len(taps)):
+            for i in range(len(values)):
+                values[i] = planes[p, np.uint32(max(taps[k, i], 0))]
+            for i in range(len(values)):
+                value, source, peak, place = values[i], taps[k, i], peaks[p, i], places[p, i]
+                wins = (value > peak) | (value != value) | (place < 0)  # NaN wins, as in torch
+                wins &= source >= 0
+                peaks[p, i] = value if wins else peak
+                places[p, i] = source if wins else place
 
 
 @jit

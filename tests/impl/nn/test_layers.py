@@ -135,6 +135,13 @@ def test_nan_and_infinity_stay_in_their_own_sample():
     assert_matches_torch(network, x)
 
 
+def test_normalisation_in_float32_survives_long_rows_far_from_zero():
+    x = np.random.default_rng(0).normal(1000, 1, (3, 2, 50_000)).astype("f")
+    expected = torch.nn.functional.batch_norm(torch.tensor(x).double(), None, None, training=True)
+    actual = nn.functional.batch_norm(impl.tensor(x), None, None, training=True)
+    np.testing.assert_allclose(actual.numpy(), expected, atol=1e-4)  # the spacing at 1000 is 6e-5
+
+
 def test_an_index_changed_through_numpy_cannot_write_out_of_bounds():
     rows = np.array([0, 1])
     vectors = nn.Embedding(4, 8)(impl.from_numpy(rows))
