@@ -71,9 +71,8 @@ class Sources:
             if isinstance(chosen, ModelFile):
                 _try_forward(model, data)
         except (Exception, SystemExit) as error:
-            files = (
-                [each.path for each in chosen.code.sources] if isinstance(chosen, ModelFile) else []
-            )
+            sources = chosen.code.sources if isinstance(chosen, ModelFile) else ()
+            files = [each.path for each in sources]
             frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in files]
             place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else where
             cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")

@@ -62,9 +62,8 @@ class DistributedDataParallel(Module):
             joined = cat([each.flatten() for each in alike])
             dist.broadcast(joined, src=0)
             if dist.get_rank():
-                for each, values in zip(
-                    alike, joined.split([x.numel() for x in alike]), strict=True
-                ):
+                parts = joined.split([each.numel() for each in alike])
+                for each, values in zip(alike, parts, strict=True):
                     each.copy_(values.view(each.shape))
 
     def __getstate__(self) -> dict[str, Any]:
