@@ -6,8 +6,9 @@ step starts from the same state, and losses, gradients and updates are compared 
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _CANDIDATES = 16  # batches that the second retry chooses among
 _SAMPLES_PER_RANK = 8  # different ones, in such a batch
 WITHOUT_DROPOUT = "dropout was switched off for the check"
 
+R = TypeVar("R")
 Findings = dict[int, list[Discrepancy]]  # by step, from all the ranks
 
 
@@ -101,8 +103,7 @@ def _why_incomparable(workers: Workers, settings: Settings, step: Step) -> str |
     """A cause in the model itself for which two correct frameworks would differ."""
     if not workers.run(probing.is_repeatable, settings.reference(), step)[0]:
         return "the model draws random numbers other than for dropout"
-    alone = settings.model_copy(update={"workers": 1})
-    ours, theirs = (workers.run(probing.constants, x)[0] for x in (alone, alone.reference()))
+    ours, theirs = _ask_both(workers, settings, probing.constants)
     for name in sorted(ours.keys() & theirs.keys()):
         mine, other = ours[name], theirs[name]
         if mine.shape != other.shape or not np.allclose(mine, other, LIMIT, LIMIT, True):
@@ -117,13 +118,18 @@ def _check_rates(workers: Workers, settings: Settings) -> Verdict | None:
     """Ten steps see little of a schedule, so its whole course is compared."""
     if isinstance(settings.lr_schedule, NoSchedule):
         return None
-    alone = settings.model_copy(update={"workers": 1})
-    ours, theirs = (workers.run(probing.rates, each)[0] for each in (alone, alone.reference()))
+    ours, theirs = _ask_both(workers, settings, probing.rates)
     for step, (rate, expected) in enumerate(zip(ours, theirs, strict=True), 1):
         if not math.isclose(rate, expected, rel_tol=LIMIT, abs_tol=1e-12 * max(theirs[0], rate)):
             detail = f"step {step}: the learning rate is {rate:g}, but torch's is {expected:g}"
             return Verdict("fail", detail, abs(rate - expected) / (expected or rate))
     return None
+
+
+def _ask_both(workers: Workers, settings: Settings, probe: Callable[..., R]) -> tuple[R, R]:
+    """Our answer and torch's, to a question that one rank can answer."""
+    alone = settings.model_copy(update={"workers": 1})
+    return workers.run(probe, alone)[0], workers.run(probe, alone.reference())[0]
 
 
 def _batches(settings: Settings) -> list[Array]:

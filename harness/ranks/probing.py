@@ -80,8 +80,10 @@ def retake(
         trainee.widen()
         for state, batches in starts:
             trainee.restore(state)
-            clearest = max(batches, key=clearance_of)
-            trainee.restore(state)  # since a forward pass may change buffers
+            clearest = batches[0]
+            if len(batches) > 1:
+                clearest = max(batches, key=clearance_of)
+                trainee.restore(state)  # since a forward pass may change buffers
             steps.append(_take(trainee, clearest))
     return steps if job.rank == 0 else []
 

@@ -30,7 +30,7 @@ def backward(
     if inputs is None:
         engine.backward(_seeds(tensors, grad_tensors, create_graph), bool(retain_graph))
         return
-    distinct = list(dict.fromkeys(_listed(inputs)))
+    distinct = list(dict.fromkeys(listed(inputs)))
     grads = grad(tensors, distinct, grad_tensors, retain_graph, create_graph, allow_unused=True)
     for each, found in zip(distinct, grads, strict=True):
         if found is not None and not each.retains_grad:  # which has already got it
@@ -48,7 +48,7 @@ def grad(
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradient of the outputs for each input. No leaf's `.grad` changes."""
-    seeds, wanted = _seeds(outputs, grad_outputs, create_graph), _listed(inputs)
+    seeds, wanted = _seeds(outputs, grad_outputs, create_graph), listed(inputs)
     if not wanted or not all(isinstance(each, core.Tensor) for each in wanted):
         raise TypeError("inputs must be one or more tensors")
     if not all(each.requires_grad for each in wanted):
@@ -70,8 +70,8 @@ def grad(
 def _seeds(outputs: Tensors, given: Seeds, create_graph: bool) -> list[Delivery]:
     if create_graph:
         raise NotImplementedError("create_graph is not supported: a gradient has no gradient")
-    tensors = _listed(outputs)
-    grads = [None] * len(tensors) if given is None else _listed(given)
+    tensors = listed(outputs)
+    grads = [None] * len(tensors) if given is None else listed(given)
     if len(grads) != len(tensors):
         raise RuntimeError(f"got {len(grads)} gradients for {len(tensors)} outputs")
     return list(map(seed, tensors, grads))
@@ -89,7 +89,7 @@ def seed(output: Tensor, gradient: Tensor | None) -> Delivery:
     return output._edge, dispatch(_one_like, output._array), False
 
 
-def _listed(tensors: Any) -> list[Any]:
+def listed(tensors: Any) -> list[Any]:
     return [tensors] if isinstance(tensors, core.Tensor) else list(tensors)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from impl.autograd.methods.joining import stack
+from impl.autograd.passes import listed
 from impl.autograd.tensor import Tensor, wrap
 from impl.creation import zeros
 
@@ -32,5 +33,5 @@ def clip_grad_value_(parameters: Parameters, clip_value: float) -> None:
 
 def _gradients(parameters: Parameters) -> list[Tensor]:
     """Not through `.grad`, which would give the flat buffer away."""
-    leaves = (x._leaf for x in ([parameters] if isinstance(parameters, Tensor) else parameters))
+    leaves = (each._leaf for each in listed(parameters))
     return [wrap(leaf.grad, leaf.version) for leaf in leaves if leaf and leaf.grad is not None]

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from impl.autograd.methods.operands import array_of
+from impl.autograd.methods.operands import array_of, require_floats
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import dispatch
 from impl.nn.module import Module
@@ -45,8 +45,7 @@ def _masked(
 ) -> Tensor:
     if not (_probability(p) and training and _switch.on):
         return input
-    if not input.is_floating_point():
-        raise RuntimeError(f"dropout needs floating point, got {input.dtype}. Use float().")
+    require_floats("dropout", input)
     mask = wrap(dispatch(dropout_mask, shape, input._array.dtype, float(p)))
     return input.mul_(mask) if inplace else input * mask
 

@@ -41,7 +41,7 @@ def batch_norm(
         result = centred * (running_var + eps).rsqrt().view(spread)
     elif count == 1:
         raise ValueError(f"batch_norm needs more than 1 value per channel to train, got {shape}")
-    elif count == 0:  # a rank with no sample: nothing to learn from
+    elif count == 0:  # an empty batch: nothing to learn from
         result = input.clone()
     else:
         result, mean, variance = _standardised(input, 1, 2, eps, weight, bias)

@@ -46,7 +46,7 @@ def index(a: Array, dims: Shape, *indices: Array) -> Array:
 @index.gradient("a")
 def _(grad: Array, a_shape: Shape, dims: Shape, *indices: Array) -> Array:
     whole = np.zeros_like(grad, shape=a_shape, order="C")
-    np.add.at(whole, key_of(dims, indices), grad)
+    put_into(whole, grad, True, dims, *indices)
     return whole
 
 

@@ -76,7 +76,7 @@ class _Reducer:
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self._leaves = {name: parameter._as_leaf() for name, parameter in parameters.items()}
         self._expecting = False
-        self._pairs = list(zip(parameters.values(), self._leaves.values(), strict=True))
+        self._parameters = parameters
         self._buckets = [FlatGradients(alike) for alike in _by_dtype(parameters.values())]
 
         reducer = weakref.ref(self)  # the parameters outlive their wrapper
@@ -90,7 +90,7 @@ class _Reducer:
 
     def is_outdated(self) -> bool:
         """A parameter that has changed its type or shape has a new leaf."""
-        return any(parameter._leaf is not leaf for parameter, leaf in self._pairs)
+        return any(self._parameters[name]._leaf is not leaf for name, leaf in self._leaves.items())
 
     def expect_backward(self) -> None:
         self._expecting = True

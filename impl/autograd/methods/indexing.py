@@ -71,9 +71,8 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
         raise IndexError(f"index_select takes a vector of indices, not shape {index.shape}")
     if not input.ndim:
         return fresh(index_select(input[None], 0, index).view(()))
-    return _Picks((dim,), [checked_index(index, input.size(dim), "index_select").view(-1)]).read(
-        input
-    )
+    checked_index(index, input.size(dim), "index_select")
+    return _Picks((dim,), [index.view(-1)]).read(input)
 
 
 @numpy_names
@@ -135,10 +134,9 @@ def _resolve(input: Tensor, key: Any) -> tuple[Tensor, _Picks]:
 
 def _parts(key: Any) -> tuple[Any, ...]:
     """torch reads a short list that holds more than numbers as a tuple."""
-    if isinstance(key, list) and len(key) < 32:
-        if not all(isinstance(each, int | np.generic) for each in key):
-            return tuple(key)
-        return (key,)
+    is_short_list = isinstance(key, list) and len(key) < 32
+    if is_short_list and not all(isinstance(each, int | np.generic) for each in key):
+        return tuple(key)
     return key if isinstance(key, tuple) else (key,)
 
 

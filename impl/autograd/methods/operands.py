@@ -21,9 +21,14 @@ Operand: TypeAlias = "Tensor | float"
 
 def array_of(value: Tensor, function: str) -> Array:
     if not isinstance(value, core.Tensor):
-        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        raise TypeError(f"{function} takes an impl.Tensor, not {kind}. See impl.tensor.")
+        raise TypeError(f"{function} takes an impl.Tensor, not {_kind(value)}. See impl.tensor.")
     return value._array
+
+
+def require_floats(function: str, input: Tensor) -> Tensor:
+    if array_of(input, function).dtype.kind != "f":
+        raise RuntimeError(f"{function} needs floating point, got {input.dtype}. Use float().")
+    return input
 
 
 def floats_of(function: str, input: Tensor, *others: Tensor | None) -> Array:
@@ -47,8 +52,7 @@ def as_operand(value: Any) -> Any:
     if isinstance(value, core.Tensor) or type(value) in (int, float):
         return value
     if not is_operand(value):
-        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        raise TypeError(f"expected a tensor or a number, got {kind}")
+        raise TypeError(f"expected a tensor or a number, got {_kind(value)}")
     if isinstance(value, np.ndarray):
         dtypes.of(value.dtype)
         return core.wrap(value)
@@ -124,6 +128,10 @@ def elementwise(
             given[i] = as_type(each, working, overflows=True)
     result = core.apply(op, *given, *args)
     return cast(result, dtype) if working is not dtype and result.dtype is working else result
+
+
+def _kind(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
 
 
 def _weighed(operand: Operand) -> tuple[int, dtypes.dtype]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from impl import dtypes
 from impl.autograd import tensor as core
-from impl.autograd.methods.operands import array_of, cast, elementwise, fresh
+from impl.autograd.methods.operands import array_of, cast, elementwise, fresh, require_floats
 from impl.autograd.shapes import Dims, numpy_names, position, positions
 from impl.ops import activations, reductions, unary
 from impl.ops.op import Op
@@ -70,7 +70,7 @@ def norm(
     degree = 2 if p in ("fro", None) else p
     if isinstance(degree, str) or degree is None or not degree >= 1:
         raise NotImplementedError(f"norm: p={p!r} is not supported. Give 'fro', or 1 or more.")
-    _require_floats("norm", input)
+    require_floats("norm", input)
     if degree == math.inf:
         return input.abs().amax(dim, keepdim)
     total = sum(_widened(input).abs() ** degree, dim, keepdim)
@@ -100,12 +100,12 @@ def cumsum(input: Tensor, dim: int, *, dtype: Dtype = None) -> Tensor:
 
 @numpy_names
 def softmax(input: Tensor, dim: int, dtype: Dtype = None) -> Tensor:
-    return _along(activations.softmax, _require_floats("softmax", cast(input, dtype)), dim)
+    return _along(activations.softmax, require_floats("softmax", cast(input, dtype)), dim)
 
 
 @numpy_names
 def log_softmax(input: Tensor, dim: int, dtype: Dtype = None) -> Tensor:
-    return _along(activations.log_softmax, _require_floats("log_softmax", cast(input, dtype)), dim)
+    return _along(activations.log_softmax, require_floats("log_softmax", cast(input, dtype)), dim)
 
 
 def reduced_dims(input: Tensor, dim: Dims, function: str) -> tuple[int, ...]:
@@ -122,14 +122,8 @@ def _widened(input: Tensor) -> Tensor:
     return cast(input, dtypes.float32 if input.dtype is dtypes.float16 else None)
 
 
-def _require_floats(function: str, input: Tensor) -> Tensor:
-    if array_of(input, function).dtype.kind != "f":
-        raise RuntimeError(f"{function} needs floating point, got {input.dtype}. Use float().")
-    return input
-
-
 def _on_floats(op: Op, input: Tensor, *args: Any) -> Tensor:
-    return cast(core.apply(op, _widened(_require_floats(op.name, input)), *args), input.dtype)
+    return cast(core.apply(op, _widened(require_floats(op.name, input)), *args), input.dtype)
 
 
 def _along(op: Op, input: Tensor, dim: int) -> Tensor:

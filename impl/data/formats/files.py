@@ -15,7 +15,7 @@ import numpy as np
 from impl.backend import Array
 from impl.data.labelled import DataError
 
-TEST = re.compile(r"(?i:(?<![a-z])test|mnisttest|t10k)|Test")  # and not "latest"
+_TEST = re.compile(r"(?i:(?<![a-z])test|mnisttest|t10k)|Test")  # and not "latest"
 _VALIDATION = re.compile(r"(?i)(?<![a-z])val(id|idation)?(?![a-z])")
 _BLOCK = 2**20
 _MAX_LAYERS = 2  # of gzip: a server or a browser may have added one
@@ -75,8 +75,7 @@ def train_and_test(files: list[Path]) -> tuple[Path, Path | None]:
     """Of files of one kind, those that their names mark as the two parts."""
     distinct = without_copies(files)
     train = [each for each in distinct if re.search("train", each.name, re.IGNORECASE)]
-    test = [each for each in distinct if TEST.search(each.name)]
-    test = [each for each in test if each not in train]
+    test = [each for each in distinct if _TEST.search(each.name) and each not in train]
     if len(distinct) == 1 and not test:
         return distinct[0], None
     if len(train) != 1 or len(test) > 1:
@@ -92,7 +91,7 @@ def train_and_test(files: list[Path]) -> tuple[Path, Path | None]:
 def refuse_unread_part(names: Iterable[str], where: Path, remedy: str) -> None:
     """A hold-out must not quietly replace a test part that was meant to be used."""
     for name in names:
-        if (TEST.search(name) or _VALIDATION.search(name)) and "train" not in name.lower():
+        if (_TEST.search(name) or _VALIDATION.search(name)) and "train" not in name.lower():
             raise DataError(
                 where, f"{name} looks like a test part, but cannot be used as one. {remedy}"
             )

@@ -26,9 +26,8 @@ def read(images_file: Path, neighbours: list[Path]) -> Part:
     if not found:
         raise DataError(images_file, f"it has no labels. Put {prefix}labels-idx1-ubyte beside it.")
     labels = _array(found[0])
-    is_qmnist = labels.ndim == 2 and "idx2-int" in plain_name(
-        found[0]
-    )  # the class, then the writer
+    # QMNIST has a row for each label: the class, then facts about the writer.
+    is_qmnist = labels.ndim == 2 and "idx2-int" in plain_name(found[0])
     return Part(images, labels[:, 0] if is_qmnist else labels, images_file, found[0])
 
 
