@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: sweep test lint bench
+.PHONY: sweep test lint bench bench-gloo soak
 
 sweep: .venv/installed
 	$(BIN)/python -m harness.run experiments/dp_sweep.yaml
@@ -19,6 +19,12 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/asv machine --yes
 	$(BIN)/asv run --environment existing:$(BIN)/python --set-commit-hash $$(git rev-parse HEAD)
+
+bench-gloo: .venv/installed
+	$(BIN)/python -m benchmarks.against_gloo
+
+soak: .venv/installed
+	$(BIN)/python -m benchmarks.soak
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -8,7 +8,7 @@ import impl.distributed as dist
 
 
 class AllReduce:
-    params = (("shm", "dask"), (4, 437_544, 16_000_000))  # the middle size is the MLP's gradient
+    params = (("shm", "tcp", "dask"), (4, 437_544, 16_000_000))  # the MLP's gradient is 437 kB
     param_names = ("transport", "bytes")
     unit = "seconds"
 

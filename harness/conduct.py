@@ -1,7 +1,9 @@
 """A whole experiment, from the plan to the printed table."""
 
+import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -12,25 +14,35 @@ from harness.provenance import describe_environment
 from harness.report.comparison import compare
 from harness.report.pages import write_report
 from harness.report.terminal import print_table
-from harness.results import ResultsWriter, read_results
+from harness.results import ResultsWriter, claim, read_results
 from harness.sweep import Sweep
 from harness.workers import Workers
+from impl.distributed.launcher.connecting import is_encrypted
 
 
-def conduct(experiment: Experiment, folder: Path, command: str, started: float) -> int:
+def conduct(
+    experiment: Experiment, folder: Path, command: str, started: float, client: Any = None
+) -> int:
     """Returns the exit status. `started` is the command's start, by `time.perf_counter`."""
-    writer = ResultsWriter(folder, experiment, describe_environment(experiment), command)
+    claim(folder)
     groups = plan(experiment)
     console = Console(markup=False, highlight=False, emoji=False)
+    count = max(cell.workers for cell in experiment.cells)
+    need_torch = any(cell.framework == "torch" for cell in experiment.cells)
+    writer = None
     try:
         with (
-            Workers(experiment.datasets, max(cell.workers for cell in experiment.cells)) as workers,
+            Workers(experiment.datasets, count, client, need_torch=need_torch) as workers,
             Progress(console, [run for group in groups for run in group]) as progress,
         ):
+            if client and is_encrypted(client.scheduler.address):
+                _warn_of_clear_traffic(experiment)
+            environment = describe_environment(experiment, workers.machines if client else None)
+            writer = ResultsWriter(folder, experiment, environment, command)
             sweep = Sweep(workers, writer, progress)
             sweep.run(groups)
     except KeyboardInterrupt:
-        if writer.records:
+        if writer and writer.records:
             writer.write_tables()  # in case that is what was interrupted
             report = write_report(compare(read_results(folder)), folder)
             console.print(f"Report of the finished runs: {report}", soft_wrap=True)
@@ -48,4 +60,15 @@ def conduct(experiment: Experiment, folder: Path, command: str, started: float) 
     )
     print_table(console, comparison)
     console.print(f"\nReport: {report}", soft_wrap=True)
-    return int(any(record.status != "ok" or record.parity == "fail" for record in records))
+    ran = [record for record in records if record.status != "skipped"]
+    return int(not ran or any(record.status != "ok" or record.parity == "fail" for record in ran))
+
+
+def _warn_of_clear_traffic(experiment: Experiment) -> None:
+    cells = [cell for cell in experiment.cells if cell.workers > 1]
+    in_clear = {
+        "the reference's gloo traffic": any(cell.framework == "torch" for cell in cells),
+        "the transport tcp": any(cell.transport == "tcp" for cell in cells),
+    }
+    for traffic in filter(in_clear.get, in_clear):
+        print(f"Warning: the cluster uses TLS, but {traffic} is not encrypted.", file=sys.stderr)

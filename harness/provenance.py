@@ -3,24 +3,26 @@
 import hashlib
 import json
 import platform
-import re
-from importlib import metadata, resources
-from pathlib import Path
+from collections.abc import Sequence
+from importlib import metadata
 from typing import Any
-
-import psutil
-from dask.system import CPU_COUNT
 
 import impl
 from harness.experiment.plan import Run
 from harness.experiment.reading import Experiment
-from harness.experiment.settings import ModelFile
+from impl.distributed.launcher.machines import Machine, by_host, usable_cores
+from impl.distributed.launcher.survey import sources_digest
 
-_PACKAGES = ("impl", "harness", "reference_torch")
+PACKAGES = ("impl", "harness", "reference_torch")
 _LIBRARIES = ("torch", "numpy", "numba", "dask", "distributed")
 
 
-def describe_environment(experiment: Experiment) -> dict[str, Any]:
+def describe_environment(
+    experiment: Experiment, cluster: Sequence[Machine] | None = None
+) -> dict[str, Any]:
+    """`cluster` is where borrowed workers run. Our own run here."""
+    machines = cluster or [Machine.here()]
+    hosts = by_host(machines)
     return {
         "versions": {
             "rankwise": impl.__version__,
@@ -28,20 +30,20 @@ def describe_environment(experiment: Experiment) -> dict[str, Any]:
             **{name: metadata.version(name) for name in _LIBRARIES},
         },
         "hardware": {
-            "system": f"{platform.system()} {platform.machine()}",
-            "cpu": _cpu_name(),
-            "cores": CPU_COUNT,  # usable ones: within affinity and cgroup limits
-            "memory_gb": round(psutil.virtual_memory().total / 1e9),
+            "system": " + ".join(dict.fromkeys(each.system for each in machines)),
+            "cpu": " + ".join(dict.fromkeys(each.cpu for each in machines)),
+            "hosts": len(hosts),
+            "cores": sum(map(usable_cores, hosts)),
+            "memory_gb": sum(host[0].memory_gb for host in hosts),
+            "cluster": "borrowed" if cluster else "own",
         },
-        "sources": _sources_digest(),
+        "sources": sources_digest(PACKAGES),
         "data": {
             name: {"digest": data.digest, "description": data.describe(), "held_out": data.held_out}
             for name, data in experiment.datasets.items()
         },
-        "model_files": {
-            cell.model.name: cell.model.code.digest
-            for cell in experiment.cells
-            if isinstance(cell.model, ModelFile)
+        "user_files": {
+            file.name: file.code.digest for cell in experiment.cells for file in cell.files()
         },
     }
 
@@ -50,21 +52,7 @@ def run_id(run: Run, environment: dict[str, Any]) -> str:
     """The prefix keeps a spreadsheet from reading an id as a number."""
     own = {
         "data": environment["data"][run.settings.dataset],
-        "model_files": environment["model_files"].get(run.settings.model.name),
+        "user_files": [file.code.digest for file in run.settings.files()],
     }
     facts = json.dumps([run.settings.columns(), run.repeat, environment | own], sort_keys=True)
     return f"{run.settings.framework}-{hashlib.sha256(facts.encode()).hexdigest()[:12]}"
-
-
-def _sources_digest() -> str:
-    digest = hashlib.sha256()
-    for package in _PACKAGES:
-        for file in sorted(Path(str(resources.files(package))).rglob("*.py")):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()
-
-
-def _cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    found = cpuinfo.exists() and re.search(r"model name\s*: (.+)", cpuinfo.read_text())
-    return found[1] if found else platform.processor() or "unknown"

@@ -26,7 +26,7 @@ class EpochRecord:
 class RunRecord:
     """The fields are columns of runs.csv. What was not measured stays None."""
 
-    status: Literal["ok", "failed", "diverged"]
+    status: Literal["ok", "failed", "diverged", "skipped"]
     error: str | None = None
     test_accuracy: float | None = None
     test_samples: int | None = None
@@ -47,6 +47,7 @@ class RunRecord:
     parity_detail: str = "the sweep stopped before the check"
     transport_used: str | None = None
     oversubscribed: bool | None = None
+    depends_on_workers: str | None = None
 
 
 def summarise(
@@ -74,8 +75,8 @@ def summarise(
         total_time_s=elapsed[-1],
         startup_s=wall_s - elapsed[-1],
         allreduce_mb_per_epoch=median(each.allreduce_mb for each in epochs),
-        cpu_percent=max(100 * rank.cpu_s / rank.elapsed_s[-1] for rank in ranks),
-        peak_rss_mb=max(rank.peak_rss_bytes for rank in ranks) / _MB,
+        cpu_percent=max((100 * x.cpu_s / x.elapsed_s[-1] for x in ranks if x.cpu_s), default=None),
+        peak_rss_mb=max((x.peak_rss_bytes / _MB for x in ranks if x.peak_rss_bytes), default=None),
         transport_used=ranks[0].transport,
     )
     for epoch, seconds in zip(epochs, elapsed, strict=True):

@@ -53,7 +53,7 @@ class ResultsWriter:
     def __init__(
         self, folder: Path, experiment: Experiment, environment: dict[str, Any], command: str
     ) -> None:
-        _claim(folder)
+        claim(folder)
         self.folder = folder
         self.records: dict[Run, RunRecord] = {}
         self._epochs: dict[Run, list[EpochRecord]] = {}
@@ -109,7 +109,7 @@ class ResultsWriter:
         )
 
 
-def _claim(folder: Path) -> None:
+def claim(folder: Path) -> None:
     """Make sure that the folder can be written, and that doing so touches nobody else's files."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from dask.system import CPU_COUNT
-
+from harness.dependence import worker_dependence
 from harness.experiment.plan import Run
-from harness.experiment.settings import Settings
+from harness.experiment.settings import ModelFile, Settings
 from harness.parity import Verdict, check_parity
 from harness.progress import Progress
 from harness.ranks import training
@@ -14,6 +13,7 @@ from harness.records import EpochRecord, RunRecord, summarise
 from harness.results import ResultsWriter
 from harness.workers import Workers
 from impl.distributed import DistributedError
+from impl.parallel import SyncBatchNorm
 
 _RUN_ERRORS = (DistributedError, MemoryError)
 
@@ -36,21 +36,45 @@ class Sweep:
         epochs: list[EpochRecord] = []
         started, weights = time.perf_counter(), None
         try:
-            ranks = self._workers.run(
-                training.train,
-                settings,
-                self._workers.initial_state(settings),
-                on_report=lambda _, epoch: self._progress.epoch_ended(epoch),
-            )
+            if obstacle := self._obstacle(settings):
+                record = RunRecord("skipped", obstacle)
+            else:
+                ranks = self._workers.run(
+                    training.train,
+                    settings,
+                    self._workers.initial_state(settings),
+                    on_report=lambda _, epoch: self._progress.epoch_ended(epoch),
+                )
+                wall_s = time.perf_counter() - started
+                record, epochs = summarise(ranks, wall_s, settings.target_accuracy)
+                weights = ranks[0].weights
+                record.depends_on_workers = self._dependence(settings)
         except _RUN_ERRORS as error:
             record = RunRecord("failed", f"{type(error).__name__}: {error}")
-        else:
-            wall_s = time.perf_counter() - started
-            record, epochs = summarise(ranks, wall_s, settings.target_accuracy)
-            weights = ranks[0].weights
-        record.oversubscribed = settings.workers * settings.threads > CPU_COUNT
+        record.oversubscribed = self._workers.is_oversubscribed(settings)
         self._results.add(run, record, epochs, weights)
         self._progress.end(record)
+
+    def _obstacle(self, settings: Settings) -> str | None:
+        """Why torch cannot do this run."""
+        if settings.framework != "torch":
+            return None
+        if self._workers.are_threads:
+            return "Torch needs a process for each rank, and these workers are threads."
+        if isinstance(settings.model, ModelFile) and settings.workers > 1:
+            modules = self._workers.our_model(settings).modules()
+            if any(isinstance(module, SyncBatchNorm) for module in modules):
+                return "Torch's SyncBatchNorm needs a GPU."
+        return None
+
+    def _dependence(self, settings: Settings) -> str | None:
+        if not isinstance(settings.model, ModelFile):  # ours treat each sample alone
+            return None
+        try:
+            model = self._workers.our_model(settings)
+            return worker_dependence(model, self._workers.datasets[settings.dataset])
+        except Exception:  # it trains, but only on batches of its own size, say
+            return "unknown"
 
     def _judge(self, group: tuple[Run, ...]) -> None:
         """Give each run its verdict. The reference's is the worst of its partners'."""
@@ -62,6 +86,8 @@ class Sweep:
                 continue
             if reference is None:
                 verdict = Verdict("unchecked", "the sweep has no torch run")
+            elif reference.status == "skipped":
+                verdict = Verdict("unchecked", "the torch run was skipped")
             elif "failed" in (record.status, reference.status):
                 verdict = Verdict("unchecked", "a run of the pair failed")
             else:

@@ -1,4 +1,4 @@
-"""The worker processes of a sweep. Each framework has its own, reused between its runs."""
+"""The workers of a sweep, reused between its runs."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,24 +7,41 @@ from typing import Any, Self, TypeVar
 import impl
 from harness.building import build_model
 from harness.experiment.settings import Settings
+from harness.provenance import PACKAGES
 from harness.ranks.trainee import State, model_state
 from impl import models
 from impl.data.labelled import LabelledData
 from impl.distributed.launcher.actor import Shared
-from impl.distributed.launcher.pool import Pool
+from impl.distributed.launcher.borrowed import Needs
+from impl.distributed.launcher.machines import Machine, by_host, usable_cores
+from impl.distributed.launcher.pool import Pool, are_threads
 from impl.distributed.launcher.watch import OnReport
 
 R = TypeVar("R")
 
 
 class Workers:
-    """A framework's processes start with its first run."""
+    """A framework starts processes of its own with its first run, unless both borrow workers."""
 
-    def __init__(self, datasets: dict[str, LabelledData], count: int) -> None:
+    def __init__(
+        self,
+        datasets: dict[str, LabelledData],
+        count: int,
+        client: Any = None,
+        *,
+        need_torch: bool = True,
+    ) -> None:
         self.datasets = datasets
+        self.machines, self.are_threads = [Machine.here()] * count, False
         self._cleanup = ExitStack()
-        self._pools = {name: self._cleanup.enter_context(Pool(count)) for name in ("impl", "torch")}
-        self._shared: dict[tuple[str, str], Shared] = {}
+        self._shared: dict[tuple[Pool, str], Shared] = {}
+        libraries = (*Needs.libraries, "pydantic", "threadpoolctl", *["torch"] * need_torch)
+        ours = self._cleanup.enter_context(Pool(count, client, Needs(libraries, PACKAGES)))
+        theirs = ours if client else self._cleanup.enter_context(Pool(count))
+        self._pools = {"impl": ours, "torch": theirs}
+        if client:
+            held = ours.start()
+            self.machines, self.are_threads = held.machines, are_threads(held)
 
     def __enter__(self) -> Self:
         return self
@@ -41,13 +58,18 @@ class Workers:
     ) -> list[R]:
         """Call `function(job, settings, data, *args)` on each rank of a run."""
         pool, data = self._pools[settings.framework], self.datasets[settings.dataset]
-        if (key := (settings.framework, data.digest)) not in self._shared:
+        if (key := (pool, data.digest)) not in self._shared:
             self._shared[key] = pool.share(data)
         args = (settings, self._shared[key], *args)
         return pool.run(function, args, settings.workers, on_report=on_report)
 
+    def is_oversubscribed(self, settings: Settings) -> bool:
+        hosts = by_host(self.machines[: settings.workers])
+        return any(len(host) * settings.threads > usable_cores(host) for host in hosts)
+
+    def our_model(self, settings: Settings) -> impl.nn.Module:
+        return build_model(impl, models, settings, self.datasets[settings.dataset])
+
     def initial_state(self, settings: Settings) -> State:
         """Our model's for the seed, which both frameworks start from."""
-        return model_state(
-            build_model(impl, models, settings, self.datasets[settings.dataset]), impl
-        )
+        return model_state(self.our_model(settings), impl)

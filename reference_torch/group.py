@@ -1,29 +1,37 @@
-"""A gloo process group between processes of one host."""
+"""A gloo process group between the ranks of a job."""
 
 import gc
 import os
-import sys
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 
+import psutil
 import torch.distributed as dist
+
+_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 @contextmanager
-def gloo_group(rank: int, world_size: int, store_file: Path, timeout: float) -> Iterator[None]:
-    """Drop every DDP wrapper before the block ends. One rank has no group, and needs no DDP."""
+def gloo_group(
+    rank: int, world_size: int, store: dist.Store, host: str, timeout: float
+) -> Iterator[None]:
+    """Drop every DDP wrapper before the block ends. One rank has no group, and needs no DDP.
+
+    Gloo listens on the interface that has the address `host`.
+    """
     if world_size == 1:
         yield
         return
-    # A file store and the loopback interface, because the defaults listen on the network.
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    store = dist.FileStore(str(store_file), world_size)
-    store.set_timeout(timedelta(seconds=timeout))
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout)
-    )
+    with _listening_on(host):
+        dist.init_process_group(
+            "gloo",
+            store=store,
+            rank=rank,
+            world_size=world_size,
+            timeout=timedelta(seconds=timeout),
+        )
     # Whoever drops the last reference waits for gloo's threads, which may need the GIL. This one
     # releases the GIL meanwhile. A DDP wrapper's does not, and the process would deadlock.
     last_reference = dist.group.WORLD
@@ -34,3 +42,18 @@ def gloo_group(rank: int, world_size: int, store_file: Path, timeout: float) -> 
         dist.destroy_process_group()
         gc.collect()
         del last_reference
+
+
+@contextmanager
+def _listening_on(host: str) -> Iterator[None]:
+    before = os.environ.get(_INTERFACE)
+    address = "127.0.0.1" if host.startswith("127.") else socket.getaddrinfo(host, 0)[0][4][0]
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            os.environ[_INTERFACE] = name
+    try:
+        yield
+    finally:
+        os.environ.pop(_INTERFACE, None)
+        if before is not None:
+            os.environ[_INTERFACE] = before

@@ -6,6 +6,7 @@ from harness.workers import Workers
 from impl.data.bundled import load_mnist
 from impl.distributed.launcher.pool import Pool
 from impl.distributed.spawning import in_group
+from tests import clusters
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -32,8 +33,8 @@ def pool():
 def on_ranks(pool):
     """`dist.spawn`, on workers that all tests share."""
 
-    def run(nprocs, fn, *args, transport="auto", timeout=60):
-        return pool.run(in_group, (fn, args, transport), nprocs, timeout=timeout)
+    def run(nprocs, fn, *args, transport="auto", algorithm="auto", timeout=60):
+        return pool.run(in_group, (fn, args, transport, algorithm), nprocs, timeout=timeout)
 
     return run
 
@@ -42,3 +43,20 @@ def on_ranks(pool):
 def workers(mnist):
     with Workers({"mnist": mnist}, 3) as workers:
         yield workers
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """Under TLS, with two workers on one address and a third on another."""
+    with clusters.started(tmp_path_factory.mktemp("cluster"), tls=True) as cluster:
+        cluster.start_workers(["127.0.0.1", "127.0.0.1", "127.0.0.2"])
+        with cluster.client() as cluster.user:
+            cluster.user.wait_for_workers(3, timeout=120)
+            yield cluster
+
+
+@pytest.fixture(scope="session")
+def threads():
+    """The client of a cluster whose three workers are threads of this process."""
+    with clusters.of_threads(3) as client:
+        yield client

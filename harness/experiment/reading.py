@@ -25,6 +25,7 @@ dataset: mnist
 train_samples: all
 model: mlp
 lr_schedule: none
+algorithm: auto
 optimizer: {name: sgd, lr: 0.01, momentum: 0.9}
 sweep: {framework: [impl, torch]}
 """

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, model_validator
 
-from harness.usercode import UserCode
+from impl.usercode import UserCode
 
 MAX_WORKERS = max(64, os.cpu_count() or 1)
 
@@ -54,9 +54,17 @@ class CNN(Choice):
     name: Literal["cnn"]
 
 
-class ModelFile(Choice):
+class UserFile(Choice):
     name: str  # "file.py:function"
     code: InstanceOf[UserCode] = Field(exclude=True, repr=False)
+
+
+class ModelFile(UserFile):
+    pass
+
+
+class AlgorithmFile(UserFile):
+    pass
 
 
 class SGD(Choice):
@@ -156,9 +164,15 @@ class Settings(Section):
     seed: Whole = Field(0, ge=0, description="a whole number, 0 or more")
     threads: Count = Field(1, le=MAX_WORKERS, description=f"a whole number, 1 to {MAX_WORKERS}")
     train_samples: Count = Field(description="all, or a whole number, 1 or more")
-    transport: Annotated[Literal["auto", "shm", "dask"], AnyCase] = Field(
-        "auto", description="auto, shm or dask"
+    transport: Annotated[Literal["auto", "shm", "tcp", "dask"], AnyCase] = Field(
+        "auto", description="auto, shm, tcp or dask"
     )
+    algorithm: Annotated[
+        Literal["auto", "direct", "ring", "tree", "hub"] | InstanceOf[AlgorithmFile], AnyCase
+    ] = Field("auto", description="auto, direct, ring, tree, hub or FILE.py:function")
+
+    def files(self) -> list[UserFile]:
+        return [value for _, value in self if isinstance(value, UserFile)]
 
     def reference(self) -> "Settings":
         """The torch run that this one is compared with."""
@@ -169,17 +183,19 @@ class Settings(Section):
         """One flat value per setting and option, leaving out what the framework does not have."""
         columns: dict[str, Any] = {}
         for name, value in self:
-            if isinstance(value, Choice):
+            if self.framework == "torch" and name in OURS_ONLY:
+                columns[name] = None
+            elif isinstance(value, Choice):
                 columns[name] = value.model_dump()["name"]
                 for option, chosen in value.options().items():
                     is_list = isinstance(chosen, tuple)
                     columns[f"{name}.{option}"] = json.dumps(chosen) if is_list else chosen
             else:
-                columns[name] = None if self.framework == "torch" and name in OURS_ONLY else value
+                columns[name] = value
         return columns
 
 
-OURS_ONLY = ("transport",)
+OURS_ONLY = ("transport", "algorithm")
 
 
 class Overall(Section):

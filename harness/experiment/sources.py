@@ -1,21 +1,32 @@
-"""The data sets and model files that an experiment names, read and tried before any run."""
+"""The data sets and Python files that an experiment names, read and tried before any run."""
 
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import impl
 from harness.building import build_model
 from harness.errors import InputError
 from harness.experiment.located import Located, quoted
-from harness.experiment.settings import ModelFile, Settings, folded
-from harness.usercode import UserCode
+from harness.experiment.settings import (
+    CNN,
+    MLP,
+    AlgorithmFile,
+    ModelFile,
+    Settings,
+    UserFile,
+    folded,
+)
 from impl import models
 from impl.data.bundled import load_mnist
 from impl.data.labelled import DataError, LabelledData
 from impl.data.reading import read
+from impl.distributed.trial import AlgorithmError, try_algorithm
+from impl.usercode import UserCode
 
 _TRIAL_SAMPLES = 3
+
+F = TypeVar("F", bound=UserFile)
 
 
 class Sources:
@@ -24,8 +35,8 @@ class Sources:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.datasets: dict[str, LabelledData] = {}
-        self._models: dict[str, ModelFile] = {}
-        self._tried: set[tuple[Any, str]] = set()
+        self._code: dict[str, UserCode] = {}
+        self._tried: set[tuple[Any, str | int]] = set()
 
     def dataset(self, given: Located) -> str:
         """The name under which `datasets` has it."""
@@ -42,23 +53,33 @@ class Sources:
             self.datasets[name] = loaded
         return name
 
-    def model_file(self, given: Located) -> ModelFile:
+    def user_file(self, setting: str, kind: type[F], given: Located) -> F:
         name = _as_text(given.value)
-        if name not in self._models:
+        if name not in self._code:
             file, _, function = name.rpartition(":")
             if not function.isidentifier():
+                form = "FILE.py:build" if kind is ModelFile else "FILE.py:function"
                 raise InputError(
-                    given.where, f"model {given.shown()} names no function. Write FILE.py:build."
+                    given.where, f"{setting} {given.shown()} names no function. Write {form}."
                 )
             try:
-                code = UserCode.read(self._path(file, given), function)
+                self._code[name] = UserCode.read(self._path(file, given), function)
             except SyntaxError as error:
                 where = f"{error.filename or file}:{error.lineno or 1}"
                 raise InputError(where, f"{error.msg}. Fix the file.") from None
             except (OSError, ValueError, ImportError) as error:
                 raise InputError(given.where, f"{file} cannot be read: {error}.") from None
-            self._models[name] = ModelFile(name=name, code=code)
-        return self._models[name]
+        return kind(name=name, code=self._code[name])
+
+    def try_algorithm(self, chosen: AlgorithmFile, workers: int, where: str) -> None:
+        if (chosen, workers) not in self._tried:
+            self._tried.add((chosen, workers))
+            try:
+                try_algorithm(chosen.code.load(), quoted(chosen.name), workers)
+            except AlgorithmError as error:
+                raise InputError(where, error.summary) from None
+            except (Exception, SystemExit) as error:
+                raise _failure("algorithm", chosen, error, where) from None
 
     def try_model(self, settings: Settings, where: str) -> None:
         """Building a model that does not suit the data is bad input, not a failed run."""
@@ -71,12 +92,7 @@ class Sources:
             if isinstance(chosen, ModelFile):
                 _try_forward(model, data)
         except (Exception, SystemExit) as error:
-            sources = chosen.code.sources if isinstance(chosen, ModelFile) else ()
-            files = [each.path for each in sources]
-            frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in files]
-            place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else where
-            cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
-            raise InputError(place, f"model {quoted(chosen.name)} failed with {cause}.") from None
+            raise _failure("model", chosen, error, where) from None
 
     def _path(self, text: str, given: Located) -> Path:
         """What a flag gives may also start from the current folder, as a shell completes it."""
@@ -90,6 +106,17 @@ class Sources:
                 f"{quoted(text)} does not exist. A path starts from {self._folder.resolve()}, "
                 "where the experiment file is.",
             ) from None
+
+
+def _failure(
+    setting: str, chosen: MLP | CNN | UserFile, error: BaseException, where: str
+) -> InputError:
+    """At the innermost line of the user's own files, if the error passed through them."""
+    files = [each.path for each in chosen.code.sources] if isinstance(chosen, UserFile) else []
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in files]
+    place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else where
+    cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
+    return InputError(place, f"{setting} {quoted(chosen.name)} failed with {cause}.")
 
 
 def _try_forward(model: impl.nn.Module, data: LabelledData) -> None:

@@ -8,7 +8,16 @@ from pydantic import ValidationError
 
 from harness.errors import InputError
 from harness.experiment.located import Located, quoted
-from harness.experiment.settings import CHOICES, LIST_OPTIONS, Choice, Section, Settings, folded
+from harness.experiment.settings import (
+    CHOICES,
+    LIST_OPTIONS,
+    AlgorithmFile,
+    Choice,
+    ModelFile,
+    Section,
+    Settings,
+    folded,
+)
 from harness.experiment.sources import Sources
 
 S = TypeVar("S", bound=Section)
@@ -19,12 +28,24 @@ def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settin
     plain = {name: value for name, value in values.items() if "." not in name}
     for name in CHOICES:
         plain[name] = Located(_choice(name, values, sources), values[name].where)
+    algorithm = values["algorithm"]
+    if isinstance(algorithm.value, str) and ".py" in algorithm.value:
+        file = sources.user_file("algorithm", AlgorithmFile, algorithm)
+        plain["algorithm"] = Located(file, algorithm.where)
     count = values["train_samples"]
     wants_all = folded(count.value) in ("all", None)
     # The data is read last, since that takes time and any other fault can be told at once.
     plain["dataset"] = Located("", values["dataset"].where)
     plain["train_samples"] = Located(1, count.where) if wants_all else count
     settings = validate(Settings, plain)
+    if settings.algorithm == "direct" and settings.transport not in ("auto", "shm"):
+        raise InputError(
+            algorithm.where,
+            f"algorithm direct needs the transport shm, not {settings.transport}. "
+            "Give auto, which is direct on shm.",
+        )
+    if isinstance(settings.algorithm, AlgorithmFile):
+        sources.try_algorithm(settings.algorithm, settings.workers, algorithm.where)
 
     dataset = sources.dataset(values["dataset"])
     available = len(sources.datasets[dataset].train.labels)
@@ -54,7 +75,7 @@ def _choice(name: str, values: Mapping[str, Located], sources: Sources) -> Choic
     kind = "none" if options["name"].value is None else folded(options["name"].value)
     if name == "model" and isinstance(kind, str) and ".py" in kind:
         refuse_unknown(options, ["name"], "model")
-        return sources.model_file(options["name"])
+        return sources.user_file("model", ModelFile, options["name"])
     if not isinstance(kind, str) or kind not in kinds:
         raise InputError(
             options["name"].where, f"{name} cannot be {options['name'].shown()}. {remedy}."

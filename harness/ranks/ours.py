@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import impl
 import impl.distributed as dist
 from harness.building import build_model, build_schedule
-from harness.experiment.settings import Settings
+from harness.experiment.settings import AlgorithmFile, Settings
 from harness.ranks.trainee import Epoch, Trainee
 from impl import models, nn
 from impl.backend import Array
 from impl.data.labelled import LabelledData
-from impl.distributed.collectives import default_group
 from impl.distributed.launcher.job import Job
+from impl.distributed.world import joined
 from impl.nn import dropout
 from impl.parallel.ddp import DDPStrategy
 from impl.parallel.strategy import Samples, Strategy
@@ -21,7 +21,9 @@ from impl.train import loop
 
 @contextmanager
 def join(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
-    with default_group(job, settings.transport):
+    chosen = settings.algorithm
+    algorithm = chosen.code.load() if isinstance(chosen, AlgorithmFile) else chosen
+    with joined(job, settings.transport, algorithm):
         yield Ours(settings, data)
 
 

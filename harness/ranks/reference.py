@@ -1,13 +1,14 @@
 """A rank of the PyTorch reference."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 
 from harness.building import build_model, build_schedule, steps_per_epoch
 from harness.experiment.settings import Settings
+from harness.ranks.store import gloo_over
 from harness.ranks.torch_probes import WithoutDropout, runs_in_float64, to_float64
 from harness.ranks.trainee import Epoch, Trainee
 from impl.backend import Array
@@ -15,14 +16,16 @@ from impl.data.labelled import LabelledData
 from impl.data.order import epoch_order
 from impl.distributed.launcher.job import Job
 from reference_torch import models
-from reference_torch.group import gloo_group
 from reference_torch.loop import Replica, Samples, fused_optimizer
 
 
 @contextmanager
 def join(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
-    torch.set_num_threads(settings.threads)
-    with gloo_group(job.rank, job.world_size, job.scratch_file, job.timeout):
+    with ExitStack() as restore:  # the worker may be borrowed
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.set_num_threads(settings.threads)
+        restore.enter_context(gloo_over(job))
         reference = Reference(settings, data)
         try:
             yield reference

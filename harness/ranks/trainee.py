@@ -16,6 +16,7 @@ from harness.experiment.settings import Settings
 from impl.backend import Array
 from impl.data.labelled import LabelledData, Split
 from impl.distributed.launcher.job import Job
+from impl.distributed.launcher.process import once_per_process
 
 Arrays = dict[str, Array]
 
@@ -152,7 +153,8 @@ def open_trainee(job: Job, settings: Settings, data: LabelledData) -> Iterator[T
     opened: AbstractContextManager[Trainee] = importlib.import_module(module).join(
         job, settings, data
     )
-    with threadpool_limits(settings.threads), opened as trainee:
+    limits = once_per_process("threads", lambda: threadpool_limits(settings.threads))
+    with limits, opened as trainee:
         yield trainee
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from harness.experiment.settings import Settings
@@ -16,15 +17,16 @@ from impl.distributed.launcher.job import Job
 class RankResult:
     epochs: list[Epoch]
     elapsed_s: list[float]  # at the end of each epoch's evaluation, since the first began
-    cpu_s: float
-    peak_rss_bytes: int
+    cpu_s: float | None  # None where the process is not the rank's alone
+    peak_rss_bytes: int | None
     transport: str
     weights_digest: str
     weights: Arrays | None  # from rank 0 alone
 
 
 def train(job: Job, settings: Settings, data: LabelledData, start: State) -> RankResult:
-    with PeakMemory() as memory, open_trainee(job, settings, data) as trainee:
+    watching = nullcontext() if job.plan.borrowed else PeakMemory()
+    with watching as memory, open_trainee(job, settings, data) as trainee:
         trainee.restore(start)
         trainee.warm_up()
         epochs, elapsed = [], []
@@ -36,7 +38,8 @@ def train(job: Job, settings: Settings, data: LabelledData, start: State) -> Ran
                 job.report(epoch)
             if not math.isfinite(epoch.train_loss):  # the same on every rank, so all stop
                 break
-        cpu_s, peak = time.process_time() - cpu_started, memory.sample()
+        cpu_s = None if job.plan.threaded else time.process_time() - cpu_started
+        peak = memory.sample() if memory else None
         state = model_state(trainee.model, trainee.framework)
     weights = state.weights | state.buffers
     digest = hashlib.sha256(b"".join(array.tobytes() for array in weights.values())).hexdigest()

@@ -45,6 +45,10 @@ class Cell:
     def oversubscribed(self) -> bool:
         return bool(self.series[0].runs["oversubscribed"].any())
 
+    @property
+    def depends_on_workers(self) -> bool:
+        return any(series.runs["depends_on_workers"].notna().any() for series in self.series)
+
     def speed_ups(self, ours: Series) -> "pd.Series[float]":
         """Torch's epoch time over ours, for each repeat that both finished."""
         if self.reference is None:
@@ -56,7 +60,8 @@ class Cell:
 class Comparison:
     manifest: dict[str, Any]
     axes: list[str]  # the settings that differ between cells
-    fixed: dict[str, Any]  # the settings that do not
+    our_axes: list[str]  # those that differ within a cell, apart from the transport
+    fixed: dict[str, Any]  # those that never differ
     cells: list[Cell]
 
 
@@ -88,7 +93,8 @@ def compare(results: Results) -> Comparison:
         for row in rows
         if name not in ("framework", *swept) and row[name] is not None
     }
-    return Comparison(results.manifest, axes, fixed, cells)
+    others = [name for name in our_axes if name != "transport"]
+    return Comparison(results.manifest, axes, others, fixed, cells)
 
 
 def _plain(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import base64
 import re
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -48,9 +49,7 @@ def write_report(comparison: Comparison, folder: Path) -> Path:
             "Started": manifest["started"],
             "Settings": label(comparison.fixed, list(comparison.fixed)),
             "Data": " ".join(f"{name}: {x['description']}" for name, x in manifest["data"].items()),
-            "Hardware": "{cpu}, {cores} cores, {memory_gb} GB, {system}".format(
-                **manifest["hardware"]
-            ),
+            "Hardware": _hardware(manifest["hardware"]),
             "Versions": ", ".join(" ".join(each) for each in manifest["versions"].items()),
         },
     }
@@ -68,6 +67,13 @@ def write_report(comparison: Comparison, folder: Path) -> Path:
         page = templates.get_template(f"{name}.jinja").render(content, base64=_base64)
         write_atomically(folder / name, page.encode(errors="replace"))
     return folder / "report.html"
+
+
+def _hardware(facts: dict[str, Any]) -> str:
+    text = "{cpu}, {cores} cores, {memory_gb} GB, {system}".format(**facts)
+    if facts.get("cluster") == "borrowed":
+        text += f", on {facts['hosts']} host{'s' * (facts['hosts'] > 1)} of an existing cluster"
+    return text
 
 
 def _markdown_text(value: object) -> str:

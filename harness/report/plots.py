@@ -63,7 +63,7 @@ def _bars(cells: list[Cell], colours: dict[str, str], column: str, unit: str, fo
     most = max(len(cell.series) for cell in cells)
     figure = Figure((_WIDTH_IN, 1.2 + len(cells) * (0.12 + 0.2 * most)), layout="constrained")
     axes, thickness = figure.subplots(), 0.8 / most
-    longest = 0.0
+    longest, colours_repeat = 0.0, len(set(colours.values())) < len(colours)
     for row, cell in enumerate(cells):
         for place, series in enumerate(cell.series):
             y = row + (place - (len(cell.series) - 1) / 2) * thickness
@@ -73,12 +73,15 @@ def _bars(cells: list[Cell], colours: dict[str, str], column: str, unit: str, fo
             else:
                 text, end = form % middle, values.max()
                 longest = max(longest, end)
-                axes.barh(y, middle, thickness, color=colours[series.name], label=series.name)
+                label = None if colours_repeat else series.name
+                text += f"  {series.name}" * colours_repeat
+                axes.barh(y, middle, thickness, color=colours[series.name], label=label)
                 if values.min() < end:
                     axes.hlines(y, values.min(), end, color="black", linewidth=1)
             axes.annotate(text, (end, y), (4, 0), textcoords="offset points", va="center", size=8)
     axes.set_yticks(range(len(cells)), [_title(cell, 44) for cell in cells], size=9)
-    axes.set(xlabel=unit, xlim=(0, longest * 1.1 or 1), ylim=(len(cells) - 0.5, -0.5))
+    room = 1.7 if colours_repeat else 1.1  # for the text after the bars
+    axes.set(xlabel=unit, xlim=(0, longest * room or 1), ylim=(len(cells) - 0.5, -0.5))
     return _finish(figure)
 
 
@@ -123,7 +126,7 @@ def _finish(figure: Figure) -> bytes:
             list(entries.values()),
             list(entries),
             loc="outside upper center",
-            ncols=4,
+            ncols=4 if max(map(len, entries)) < 24 else 2,
             frameon=False,
         )
     png = io.BytesIO()

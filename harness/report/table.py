@@ -27,7 +27,7 @@ class Table:
 
 
 def comparison_table(comparison: Comparison) -> Table:
-    headings = [*comparison.axes, "transport", "speed-up", "parity", *_PAIRED]
+    headings = [*comparison.axes, "transport", *comparison.our_axes, "speed-up", "parity", *_PAIRED]
     torch_alone: list[Series | None] = [None]
     rows = [
         _row(comparison, cell, ours)
@@ -39,12 +39,16 @@ def comparison_table(comparison: Comparison) -> Table:
         notes.append(f"Medians of {repeats} repeats, with the range of the paired speed-ups.")
     if any(cell.oversubscribed for cell in comparison.cells):
         cores = comparison.manifest["hardware"]["cores"]
-        notes.append(f"* Oversubscribed: more compute threads than the {cores} cores.")
+        is_spread = comparison.manifest["hardware"].get("hosts", 1) > 1
+        limit = "a host has" if is_spread else f"the {cores}"
+        notes.append(f"* Oversubscribed: more compute threads than {limit} cores.")
     if not any(cell.ours and cell.reference for cell in comparison.cells):
         notes.append("Only one framework ran, so there is no speed-up and no parity check.")
     runs = pd.concat(series.runs for cell in comparison.cells for series in cell.series)
     if any(WITHOUT_DROPOUT in str(detail) for detail in runs["parity_detail"]):
         notes.append(f"Parity: {WITHOUT_DROPOUT}. The timed runs have it, with different masks.")
+    if causes := sorted(set(runs["depends_on_workers"].dropna())):
+        notes.append(f"^ The result depends on the worker count, through {'; '.join(causes)}.")
     for name, data in comparison.manifest["data"].items():
         if data["held_out"]:
             notes.append(f"Data set {name}: {data['description']}")
@@ -52,22 +56,25 @@ def comparison_table(comparison: Comparison) -> Table:
     if done < (planned := repeats * len(comparison.manifest["settings"])):
         notes.append(f"The sweep was stopped after {done} of its {planned} runs.")
     problems = [problem for cell in comparison.cells for problem in _problems(cell)]
-    return Table(headings, len(comparison.axes) + 1, rows, notes, list(dict.fromkeys(problems)))
+    return Table(headings, headings.index("speed-up"), rows, notes, list(dict.fromkeys(problems)))
 
 
 def _row(comparison: Comparison, cell: Cell, ours: Series | None) -> list[str]:
     lead = ours or cell.series[0]
     transport = ", ".join(lead.runs["transport_used"].dropna().unique()) or _MISSING
-    if len(cell.ours) > 1 and (asked := lead.runs["transport"].iloc[0]) != transport:
+    is_swept = len({series.runs["transport"].iloc[0] for series in cell.ours}) > 1
+    if is_swept and (asked := lead.runs["transport"].iloc[0]) != transport:
         transport += f" ({asked})"
     parities = set(lead.runs["parity"])
     return [
         *(_MISSING if cell.settings[a] is None else str(cell.settings[a]) for a in comparison.axes),
         transport,
+        *(str(lead.runs[axis].iloc[0]) if ours else _MISSING for axis in comparison.our_axes),
         _speed_up(cell, ours) + "*" * cell.oversubscribed,
         next(each for each in ("fail", "pass", "unchecked") if each in parities),
         *(
             " / ".join(_figure(series, *how) for series in (ours, cell.reference))
+            + "^" * (how[0] == "test_accuracy" and cell.depends_on_workers)
             for how in _PAIRED.values()
         ),
     ]

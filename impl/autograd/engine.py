@@ -4,6 +4,7 @@ The youngest waiting target runs next. All that use its outputs are younger, so 
 """
 
 import heapq
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -13,6 +14,9 @@ from impl.backend import Array, dispatch
 from impl.ops.reductions import sum_to_shape
 
 Gradients = list[Array | None]  # one for each output of a target
+
+# Called during a pass, as soon as the leaf's gradient is complete. That costs a walk of the graph.
+when_ready: weakref.WeakKeyDictionary[Leaf, Callable[[], None]] = weakref.WeakKeyDictionary()
 
 
 def backward(
@@ -24,7 +28,7 @@ def backward(
     if inputs is not None:
         needed, found = _leading_to(inputs, seeds), {edge[0]: [] for edge in inputs}
         seeds = [seed for seed in seeds if seed[0][0] in needed]
-    waiting: list[tuple[int, Node | Leaf]] = []
+    waiting: list[tuple[float, Node | Leaf]] = []
     received: dict[Node | Leaf, Gradients] = {}
     callbacks: list[Callable[[], None]] = []
 
@@ -42,6 +46,10 @@ def backward(
             earlier = received[target][output]
             received[target][output] = grad if earlier is None else dispatch(np.add, earlier, grad)
 
+    watched = _oldest_users(seeds) if needed is None and when_ready else {}
+    for leaf, birth in watched.items():  # its turn comes right after that node's
+        received[leaf] = [None]
+        heapq.heappush(waiting, (0.5 - birth, leaf))
     deliver(seeds)
     while waiting:
         _, target = heapq.heappop(waiting)
@@ -50,8 +58,11 @@ def backward(
             _run_hooks(target, grads)
         if needed is None:
             callbacks += target.after_backward
-            if isinstance(target, Leaf) and grads[0] is not None:
-                target.accumulate(grads[0])
+            if isinstance(target, Leaf):
+                if grads[0] is not None:
+                    target.accumulate(grads[0])
+                if target in watched and target.grad is not None:
+                    when_ready[target]()
         elif target in found:
             found[target] = grads
         if isinstance(target, Node) and (needed is None or _feeds(target, needed)):
@@ -79,16 +90,28 @@ def _leading_to(inputs: Sequence[Edge], seeds: Sequence[Delivery]) -> set[Node |
     """The inputs' targets, and the nodes between the seeds and them."""
     needed = {edge[0] for edge in inputs}
     oldest = min(target.birth for target in needed)
-    nodes, unvisited = set(), [seed[0][0] for seed in seeds]
-    while unvisited:
-        target = unvisited.pop()
-        if isinstance(target, Node) and target.birth > oldest and target not in nodes:
-            nodes.add(target)
-            unvisited += [step[0][0] for step in target.steps]
-    for node in sorted(nodes, key=lambda node: node.birth):
+    for node in _nodes_below(seeds, oldest):
         if _feeds(node, needed):
             needed.add(node)
     return needed
+
+
+def _oldest_users(seeds: Sequence[Delivery]) -> dict[Leaf, int]:
+    """For each leaf in `when_ready`, the birth of the last node that will send it a gradient."""
+    users = reversed(_nodes_below(seeds, -1))
+    births = {step[0][0]: node.birth for node in users for step in node.steps}
+    return {x: birth for x, birth in births.items() if isinstance(x, Leaf) and x in when_ready}
+
+
+def _nodes_below(seeds: Sequence[Delivery], born_after: int) -> list[Node]:
+    """The oldest first."""
+    nodes, unvisited = set(), [seed[0][0] for seed in seeds]
+    while unvisited:
+        target = unvisited.pop()
+        if isinstance(target, Node) and target.birth > born_after and target not in nodes:
+            nodes.add(target)
+            unvisited += [step[0][0] for step in target.steps]
+    return sorted(nodes)
 
 
 def _feeds(node: Node, needed: set[Node | Leaf]) -> bool:

@@ -8,11 +8,10 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import numpy as np
 
-from impl.autograd.graph import Slot
+from impl.autograd.graph import Leaf, Slot
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array, dispatch
 
@@ -44,26 +43,32 @@ class FlatGradients:
     """The gradients of leaf tensors of one element type, side by side."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._leaves = [parameter._as_leaf() for parameter in parameters]
+        self.leaves = [parameter._as_leaf() for parameter in parameters]
         self._storage = _Storage(parameters[0]._array, [each.shape for each in parameters])
-        for index, leaf in enumerate(self._leaves):
+        for index, leaf in enumerate(self.leaves):
             leaf.slot = Slot(functools.partial(self._storage.claim, index), self._storage.lend)
 
-    @contextmanager
-    def joined(self) -> Iterator[Tensor]:
-        """All the gradients as one tensor, to be changed in place. Each must exist."""
+    def gather(self) -> Tensor:
+        """All the gradients as one tensor, to be changed in place. A missing one is zero there."""
         # A gradient lies elsewhere if the user assigned it, or kept it and went on adding to it.
         if self._strays():
             self._storage.claim(0)
-        strays = self._strays()
-        for grad, place in strays:
-            dispatch(np.copyto, place, grad)
-        yield wrap(self._storage.flat)
-        for grad, place in strays:
-            dispatch(np.copyto, grad, place)
-        for leaf in self._leaves:
+        self._gathered = self._strays()
+        for grad, place in self._gathered:
+            dispatch(np.copyto, place, 0 if grad is None else grad)
+        return wrap(self._storage.flat)
+
+    def scatter(self) -> None:
+        """Let the change show in every gradient."""
+        gathered, self._gathered = self._gathered, []
+        for grad, place in gathered:
+            if grad is not None:
+                dispatch(np.copyto, grad, place)
+        for leaf in self.leaves:
             leaf.version.count += 1
 
+    def places(self) -> Iterator[tuple[Leaf, Array]]:
+        return zip(self.leaves, self._storage.slices, strict=True)
+
     def _strays(self) -> list[tuple[Array | None, Array]]:
-        pairs = zip(self._leaves, self._storage.slices, strict=True)
-        return [(leaf.grad, place) for leaf, place in pairs if leaf.grad is not place]
+        return [(leaf.grad, place) for leaf, place in self.places() if leaf.grad is not place]

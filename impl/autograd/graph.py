@@ -58,6 +58,9 @@ class Target:
     hooks: defaultdict[int, Hooks] | None = None  # by output
     after_backward: tuple[Callable[[], None], ...] = ()  # run once a pass that came here has ended
 
+    def __lt__(self, other: Target) -> bool:
+        return self.birth < other.birth
+
     def hooks_of(self, output: int) -> Hooks:
         if self.hooks is None:
             self.hooks = defaultdict(Hooks)

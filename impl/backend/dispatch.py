@@ -62,8 +62,13 @@ def taping() -> Iterator[list[Call]]:
 def observe(array: Array) -> Array:
     """Hand an array's values to Python, where no recording can follow them."""
     if _tape.calls is not None:
-        raise NotReplayableError("the step reads a tensor's value, so it cannot be replayed")
+        require_eager("reads a tensor's value")
     return array
+
+
+def require_eager(action: str) -> None:
+    if _tape.calls is not None:
+        raise NotReplayableError(f"the step {action}, so it cannot be replayed")
 
 
 @contextmanager

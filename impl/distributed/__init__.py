@@ -1,33 +1,76 @@
 """Collectives between Dask actors, as in `torch.distributed`."""
 
 from impl.distributed.collectives import (
+    all_gather,
     all_reduce,
+    all_to_all,
     barrier,
     broadcast,
-    get_backend,
-    get_rank,
-    get_world_size,
-    is_initialized,
-    ledger,
+    gather,
+    reduce,
+    reduce_scatter,
+    scatter,
 )
 from impl.distributed.errors import CollectiveError, DistributedError, RankError
+from impl.distributed.exchange import Exchange
+from impl.distributed.groups import (
+    GroupMember,
+    destroy_process_group,
+    get_backend,
+    get_global_rank,
+    get_group_rank,
+    get_process_group_ranks,
+    get_rank,
+    get_world_size,
+    group,
+    init_process_group,
+    is_available,
+    is_initialized,
+    ledger,
+    new_group,
+)
+from impl.distributed.pairwise import irecv, isend, recv, send
+from impl.distributed.process_group import ProcessGroup
 from impl.distributed.reduction import ReduceOp
 from impl.distributed.spawning import spawn
 from impl.distributed.traffic import Traffic
+from impl.distributed.work import Work
 
 __all__ = [
     "CollectiveError",
     "DistributedError",
+    "Exchange",
+    "GroupMember",
+    "ProcessGroup",
     "RankError",
     "ReduceOp",
     "Traffic",
+    "Work",
+    "all_gather",
     "all_reduce",
+    "all_to_all",
     "barrier",
     "broadcast",
+    "destroy_process_group",
+    "gather",
     "get_backend",
+    "get_global_rank",
+    "get_group_rank",
+    "get_process_group_ranks",
     "get_rank",
     "get_world_size",
+    "group",
+    "init_process_group",
+    "irecv",
+    "is_available",
     "is_initialized",
+    "isend",
     "ledger",
+    "new_group",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
     "spawn",
 ]

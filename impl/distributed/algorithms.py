@@ -1,33 +1,98 @@
-"""All-reduce over send and receive, for a transport that has none of its own."""
+"""All-reduce over send and receive. A user's own algorithm has the same form as these.
+
+`array` is 1-d and contiguous, and all ranks must end with the same bits in it. `combine` is a NumPy
+ufunc such as `np.add`. The formulas are the bytes sent, for W ranks and an array of N bytes.
+"""
 
 import itertools
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
 from impl.backend import Array
 from impl.distributed.exchange import Exchange
-from impl.distributed.reduction import ReduceOp, reduce_into
+
+Algorithm: TypeAlias = Callable[[Exchange, Array, np.ufunc], object]
+
+# Per transport, the size from which `ring`'s even load outweighs its many messages.
+_RING_FROM_BYTES = {"shm": 256 << 10, "tcp": 256 << 10, "dask": 8 << 20}
+_HUB_UP_TO_RANKS = 4  # where a tree has more hops, and saves its root one message at most
 
 
-def all_reduce(exchange: Exchange, array: Array, op: ReduceOp) -> None:
-    (swap if exchange.world_size == 2 else hub)(exchange, array, op)
+def ring(exchange: Exchange, array: Array, combine: np.ufunc) -> None:
+    """Slices go round twice: to be combined, then to be copied. Each rank sends 2N(W - 1)/W."""
+    rank, ranks = exchange.rank, exchange.world_size
+    right, left = (rank + 1) % ranks, (rank - 1) % ranks
+    bounds = [len(array) * each // ranks for each in range(ranks + 1)]
+    slices = [array[start:stop] for start, stop in itertools.pairwise(bounds)]
+    for step in range(ranks - 1):
+        outgoing, mine = slices[rank - step], slices[left - step]
+        combine(mine, exchange.send_receive(right, outgoing, left, np.empty_like(mine)), out=mine)
+    for step in range(ranks - 1):
+        exchange.send_receive(right, slices[right - step], left, slices[rank - step])
 
 
-def swap(exchange: Exchange, array: Array, op: ReduceOp) -> None:
-    """Two ranks send to each other at once, which takes one hop where `hub` takes two."""
-    (peer,) = exchange.peers
-    theirs = exchange.trade(peer, array, np.empty_like(array))
-    reduce_into(array, (array, theirs) if exchange.rank == 0 else (theirs, array), op)
+def tree(exchange: Exchange, array: Array, combine: np.ufunc) -> None:
+    """Up a binomial tree and down again, in 2 log W hops. Each edge carries N each way."""
+    reduce_up(exchange, array, combine, root=0)
+    broadcast_down(exchange, array, root=0)
 
 
-def hub(exchange: Exchange, array: Array, op: ReduceOp) -> None:
-    """Everything goes to rank 0 and back: 2(W - 1) messages, the fewest possible."""
+def hub(exchange: Exchange, array: Array, combine: np.ufunc) -> None:
+    """Everything goes to rank 0 and back. That rank sends N(W - 1), and each other one N."""
     if exchange.rank == 0:
         incoming = np.empty_like(array)
-        received = (exchange.receive(peer, incoming) for peer in exchange.peers)
-        reduce_into(array, itertools.chain([array], received), op)
+        for peer in exchange.peers:
+            combine(array, exchange.receive(peer, incoming), out=array)
         for peer in exchange.peers:
             exchange.send(peer, array)
     else:
         exchange.send(0, array)
         exchange.receive(0, array)
+
+
+def swap(exchange: Exchange, array: Array, combine: np.ufunc) -> None:
+    """Two ranks send each other N at once, which takes one hop where the others take two."""
+    (peer,) = exchange.peers
+    theirs = exchange.send_receive(peer, array, peer, np.empty_like(array))
+    combine(*((array, theirs) if exchange.rank == 0 else (theirs, array)), out=array)
+
+
+BUILT_IN: dict[str, Algorithm] = {"ring": ring, "tree": tree, "hub": hub}
+
+
+def choose(transport: str, ranks: int, size: int) -> Algorithm:
+    """What `auto` means for `size` bytes, where there is no `direct`."""
+    if size >= _RING_FROM_BYTES[transport]:
+        return ring
+    if ranks == 2:
+        return swap
+    return hub if ranks <= _HUB_UP_TO_RANKS else tree
+
+
+def reduce_up(exchange: Exchange, array: Array, combine: np.ufunc, root: int) -> None:
+    """Only the root ends with the result. The others' arrays hold partial ones."""
+    parent, children = _family(exchange, root)
+    for child in children:
+        combine(array, exchange.receive(child, np.empty_like(array)), out=array)
+    if parent is not None:
+        exchange.send(parent, array)
+
+
+def broadcast_down(exchange: Exchange, array: Array, root: int) -> None:
+    parent, children = _family(exchange, root)
+    if parent is not None:
+        exchange.receive(parent, array)
+    for child in reversed(children):  # the largest subtree first
+        exchange.send(child, array)
+
+
+def _family(exchange: Exchange, root: int) -> tuple[int | None, list[int]]:
+    """Counted from the root, a rank's parent is its number without the lowest set bit."""
+    ranks = exchange.world_size
+    place = (exchange.rank - root) % ranks
+    lowest_bit = place & -place or ranks
+    strides = [1 << power for power in range(ranks.bit_length()) if 1 << power < lowest_bit]
+    children = [(root + place + stride) % ranks for stride in strides if place + stride < ranks]
+    return (exchange.rank - lowest_bit) % ranks if place else None, children

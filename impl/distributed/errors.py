@@ -1,22 +1,14 @@
 """What can go wrong between ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 
 class DistributedError(RuntimeError):
-    """The base of the errors below, and the error of a cluster that does not start."""
+    """The base of the errors below, and the error of a cluster that cannot take a job."""
 
 
 class CollectiveError(DistributedError):
-    """Raised in a rank: its peers disagree on a collective, or do not join it."""
-
-    def __init__(self, message: str, awaited: Sequence[int] = ()) -> None:
-        super().__init__(message)
-        self._awaited = tuple(awaited)
-
-
-class AbortedError(CollectiveError):
-    """Raised in a rank that was waiting when another one failed."""
+    """Raised in a rank: its peers disagree on a call, do not join it, or have failed."""
 
 
 class RankError(DistributedError):
@@ -28,3 +20,9 @@ class RankError(DistributedError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def named(ranks: Iterable[int]) -> str:
+    """As a message names them: rank 1, or ranks 1, 2."""
+    numbers = sorted(ranks)
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

@@ -1,99 +1,109 @@
-"""One collective in progress: chunks, header checks and deadlines, the same for every transport."""
+"""One collective in progress, as an algorithm sees it: send and receive among a group's ranks."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Sequence
 
 import numpy as np
 
 from impl.backend import Array
-from impl.distributed.errors import AbortedError, CollectiveError
+from impl.distributed import header
 from impl.distributed.header import Header
-from impl.distributed.launcher.job import Job
-from impl.distributed.transports import Transport
+from impl.distributed.mailbox import Key, Parcel
+from impl.distributed.waiting import Missing
+from impl.distributed.wire import Wire
 
 
 class Exchange:
-    """Arrays passed to it are 1-d and contiguous."""
+    """Ranks are numbered within the group. Each pair's arrays arrive in the order sent."""
 
-    def __init__(self, job: Job, transport: Transport, header: Header) -> None:
-        self.rank, self.world_size = job.rank, job.world_size
-        self.encoded_header = header.encode()
-        self._job, self._transport, self._header = job, transport, header
+    def __init__(
+        self, wire: Wire, ranks: Sequence[int], rank: int, key: Key, call: Header, timeout: float
+    ) -> None:
+        self.rank, self.world_size = rank, len(ranks)
+        self._wire, self._ranks, self._key, self._timeout = wire, ranks, key, timeout
+        self._call, self._encoded = call, call.encode()
+        self._sent_bytes = 0
 
     @property
     def peers(self) -> list[int]:
+        """The other ranks."""
         return [rank for rank in range(self.world_size) if rank != self.rank]
 
     def send(self, peer: int, array: Array) -> None:
-        for chunk in self._chunks(array):
-            self._send_chunk(peer, chunk)
+        """Returns once `array` may be changed. It does not wait for the peer's `receive`."""
+        self._finish(self._send(peer, array))
 
     def receive(self, peer: int, out: Array) -> Array:
-        for chunk in self._chunks(out):
-            self._receive_chunk(peer, chunk)
+        """Fill `out`, which is contiguous and has the size of what was sent, and return it."""
+        self._accept(self._receive(peer, out))
         return out
 
-    def trade(self, peer: int, array: Array, out: Array) -> Array:
-        """Send and receive arrays of one size, by turns, so that neither side fills up."""
-        for ours, theirs in zip(self._chunks(array), self._chunks(out), strict=True):
-            self._send_chunk(peer, ours)
-            self._receive_chunk(peer, theirs)
+    def send_receive(self, to: int, array: Array, source: int, out: Array) -> Array:
+        """Both at once, which saves a copy when peers send to each other."""
+        if np.may_share_memory(array, out):
+            array = array.copy()
+        incoming, outgoing = self._receive(source, out), self._send(to, array)
+        self._accept(incoming)
+        self._finish(outgoing)
         return out
 
-    def check(self, peer: int, encoded: bytes) -> None:
-        """Raise unless a peer's header describes the same call as ours."""
-        if encoded == self.encoded_header:
-            return
-        ours, theirs = self._header, Header.decode(encoded)
-        if not ours.agrees_with(theirs):
-            (a, first), (b, second) = sorted([(self.rank, ours), (peer, theirs)])
-            raise CollectiveError(
-                f"{ours.call}: ranks disagree. Rank {a} {first.describe(second)}; "
-                f"rank {b} {second.describe(first)}. "
-                "Every rank must make the same calls in the same order."
+    def _trade(self, to: int, array: Array, source: int, out: Array) -> None:
+        """`send_receive` of arrays whose shapes only these pairs of ranks know, and compare."""
+        theirs, ours = self._about(out, source, self.rank), self._about(array, self.rank, to)
+        incoming, outgoing = theirs._receive(source, out), ours._send(to, array)
+        theirs._accept(incoming)
+        self._finish(outgoing)
+
+    def _about(self, array: Array, source: int, to: int) -> "Exchange":
+        pair = f"from rank {self._ranks[source]} to rank {self._ranks[to]}"
+        call = self._call._replace(arguments=f"{header.form(array.dtype, array.shape)} {pair}")
+        key = (self._key[0], 1 + source)
+        return Exchange(self._wire, self._ranks, self.rank, key, call, self._timeout)
+
+    def _send(self, peer: int, array: Array) -> Parcel:
+        content = as_bytes(np.ascontiguousarray(array))
+        return self._wire.send(self._global(peer), self._key, self._encoded, content)
+
+    def _receive(self, peer: int, out: Array) -> Parcel:
+        if not (isinstance(out, np.ndarray) and out.flags.c_contiguous and out.flags.writeable):
+            raise ValueError("receive needs a contiguous NumPy array that it can write to")
+        sources = (self._global(peer),)
+        return self._wire.mailbox.receive(sources, self._key, self._encoded, as_bytes(out))
+
+    def _finish(self, send: Parcel) -> None:
+        self._wait(lambda: () if send.done else send.peers)
+        self._sent_bytes += send.size
+
+    def _accept(self, receive: Parcel) -> None:
+        self._wait(lambda: () if receive.done else receive.peers)
+        (peer,) = receive.peers
+        self._check(peer, receive.header)
+        if receive.size != len(receive.content):
+            raise self._wire.job.fail(
+                f"{self._call.place}: rank {peer} sent {receive.size} bytes where "
+                f"rank {self._wire.job.rank} expected {len(receive.content)}."
             )
 
-    def wait(self, missing: Callable[[], Sequence[int]]) -> None:
-        """Poll `missing` until it names no rank, the job is aborted or the deadline passes."""
-        job, started = self._job, time.monotonic()
-        while True:
-            returned = job.returned  # read first: a rank finishes sending before it returns
-            ranks = missing()
-            if not ranks:
-                return
-            waited = time.monotonic() - started
-            if job.aborted:
-                raise AbortedError(f"{self._place()}: stopped waiting for {_named(ranks)}.", ranks)
-            if gone := sorted(returned.intersection(ranks)):
-                raise CollectiveError(
-                    f"{self._place()}: {_named(gone)} returned without joining it. "
-                    "Every rank must make the same calls in the same order.",
-                    gone,
-                )
-            if waited > job.timeout:
-                raise CollectiveError(
-                    f"{self._place()}: rank {self.rank} waited {job.timeout:g} s for "
-                    f"{_named(ranks)}. If that is slow rather than stuck, raise the timeout.",
-                    ranks,
-                )
-            self._transport.pause(waited)
+    def _check(self, peer: int, encoded: bytes) -> None:
+        if not header.agree(self._encoded, encoded):
+            raise self._wire.disagreement(self._call, peer, encoded)
 
-    def _send_chunk(self, peer: int, chunk: Array) -> None:
-        self.wait(lambda: () if self._transport.can_send(peer) else (peer,))
-        self._transport.send(peer, self.encoded_header, chunk)
+    def _wait(self, missing: Missing) -> None:
+        if missing():
+            self._wire.waiter.wait(missing, self._call, self._timeout, inspect=self._inspect)
 
-    def _receive_chunk(self, peer: int, chunk: Array) -> None:
-        self.wait(lambda: () if self._transport.can_receive(peer) else (peer,))
-        self.check(peer, self._transport.receive(peer, chunk))
+    def _inspect(self) -> None:
+        """A peer that is in another call may have written to us, though we wait for a third."""
+        for key, message in self._wire.mailbox.unclaimed():
+            if key == self._key and Header.decode(message.header).sequence == self._call.sequence:
+                self._check(message.peers[0], message.header)
 
-    def _chunks(self, array: Array) -> Iterator[Array]:
-        """At least one, so that an empty array still carries its header."""
-        content, size = array.view(np.uint8), self._transport.chunk_bytes
-        return (content[start : start + size] for start in range(0, len(content) or 1, size))
-
-    def _place(self) -> str:
-        return f"{self._header.call} at {self._header.site}"
+    def _global(self, peer: int) -> int:
+        if not 0 <= operator.index(peer) < self.world_size or peer == self.rank:
+            raise ValueError(f"rank {self.rank} of {self.world_size} has no peer {peer}")
+        return self._ranks[peer]
 
 
-def _named(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+def as_bytes(array: Array) -> memoryview:
+    """Of a contiguous array."""
+    return array.reshape(-1).view(np.uint8).data

@@ -1,4 +1,4 @@
-"""How ranks' values combine. Every transport uses this order, so all give the same bits."""
+"""How ranks' values combine."""
 
 import enum
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ class ReduceOp(enum.Enum):
     MAX = "max"
 
 
-_UFUNCS: dict[ReduceOp, np.ufunc] = {
+UFUNCS: dict[ReduceOp, np.ufunc] = {
     ReduceOp.SUM: np.add,
     ReduceOp.AVG: np.add,
     ReduceOp.PRODUCT: np.multiply,
@@ -30,7 +30,7 @@ def reduce_into(out: Array, parts: Iterable[Array], op: ReduceOp) -> None:
     remaining = iter(parts)
     total, count = next(remaining), 1
     for part in remaining:
-        total = _UFUNCS[op](total, part, out)
+        total = UFUNCS[op](total, part, out)
         count += 1
     if op is ReduceOp.AVG:
         out /= count

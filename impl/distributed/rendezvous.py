@@ -1,57 +1,105 @@
-"""Forming a group. Dask connects the ranks first, and over it they agree on anything faster."""
+"""Connecting ranks. Dask joins them first, and over it they agree on anything faster."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from typing import Any, TypeVar
 
 import numpy as np
 
-from impl.distributed.errors import CollectiveError
-from impl.distributed.group import ProcessGroup
-from impl.distributed.launcher.job import Job
-from impl.distributed.reduction import ReduceOp
-from impl.distributed.transports import Transport
+from impl.backend import Array
+from impl.distributed.launcher import scratch
+from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S, Job
+from impl.distributed.process_group import ProcessGroup, Station
+from impl.distributed.transports import Transport, segments
 from impl.distributed.transports.dask import DaskTransport
+from impl.distributed.transports.tcp import TcpTransport
+from impl.distributed.wire import Wire
 
-TRANSPORTS = ("auto", "shm", "dask")
+T = TypeVar("T")
 
-
-def form_group(job: Job, transport: str) -> ProcessGroup:
-    if job.world_size == 1:
-        return ProcessGroup(job, None)
-    dask = DaskTransport(job)
-    if transport == "dask":
-        return ProcessGroup(job, dask)
-    bootstrap = ProcessGroup(job, dask)
-    shm = _share_memory(job, bootstrap, required=transport == "shm")
-    bootstrap.flush()
-    return ProcessGroup(job, shm or dask)
+TRANSPORTS = ("auto", "shm", "tcp", "dask")
 
 
-def _share_memory(job: Job, bootstrap: ProcessGroup, required: bool) -> Transport | None:
-    """Rank 0 makes a file, all map it, and it is unlinked. None unless every rank could."""
+class UnavailableError(Exception):
+    """Raised on every rank alike, with the cause from one that met it."""
+
+
+def connect(job: Job, transport: str) -> Wire:
+    dask = Wire(job, DaskTransport(job))
+    if transport == "dask" or job.world_size == 1:
+        return dask
+    # Loading kernels may take longer than the job's own calls are allowed to.
+    timeout = max(job.plan.timeout, DEFAULT_TIMEOUT_S)
+    group = ProcessGroup(Station(dask), _SET_UP, range(job.world_size), timeout)
+    if transport != "auto":
+        try:
+            return Wire(job, _OPENERS[transport](group))
+        except UnavailableError as error:
+            raise job.fail(f"transport {transport}: {error}. {_REMEDIES[transport]}") from None
+    suitable = {"shm": len(set(job.plan.hosts)) == 1, "tcp": not job.plan.encrypted}
+    for name in filter(suitable.get, _OPENERS):
+        with suppress(UnavailableError):
+            return Wire(job, _OPENERS[name](group))
+    return dask
+
+
+def open_direct(group: ProcessGroup) -> None:
+    """Give a group on `shm` slots of its own."""
+    from impl.distributed.transports import direct  # loads Numba
+
+    segment = _map_together(group, f"group{group._number}", direct.layout(group.size()))
+    group._direct = direct.Direct(segment)
+
+
+def _open_shm(group: ProcessGroup) -> Transport:
     from impl.distributed.transports import shm  # loads Numba
 
-    @contextmanager
-    def attempt() -> Iterator[None]:
-        """Only the rank that has the problem raises, so that its cause is the one reported."""
-        try:
-            yield
-        except OSError as error:
-            if required:
-                raise CollectiveError(
-                    f"transport shm: {error}. "
-                    f"Make room in {job.scratch_file.parent}, or use the transport dask."
-                ) from None
+    return shm.ShmTransport(_map_together(group, "rings", shm.layout(group.size())), group.rank())
 
-    transport = None
-    if job.rank == 0:
-        with attempt():
-            shm.create_segment(job.scratch_file, job.world_size)
-    bootstrap.barrier()
-    with attempt():
-        transport = shm.ShmTransport(job.scratch_file, job.rank, job.world_size)
-    mapped = np.array([transport is not None])
-    bootstrap.all_reduce(mapped, ReduceOp.MIN)
-    if job.rank == 0:
-        job.scratch_file.unlink(missing_ok=True)
-    return transport if mapped.item() else None
+
+def _open_tcp(group: ProcessGroup) -> Transport:
+    plan = group._wire.job.plan
+    with ExitStack() as on_failure:
+        tcp = _together(
+            group,
+            lambda: on_failure.enter_context(
+                closing(TcpTransport(group.rank(), plan.hosts, plan.token))
+            ),
+        )
+        ports = list(map(int, group._share(_KIND, "its port", str(tcp.port))))
+        _together(group, lambda: tcp.connect(ports))
+        _together(group, tcp.accept)
+        on_failure.pop_all()
+    return tcp
+
+
+def _map_together(group: ProcessGroup, purpose: str, layout: np.dtype[Any]) -> Array:
+    """The first rank makes a file, all map it, and it is unlinked."""
+    path = scratch.file(group._wire.job.plan.name, purpose)
+    try:
+        _together(group, lambda: None if group.rank() else segments.create(path, layout))
+        return _together(group, lambda: segments.attach(path, layout))
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _together(group: ProcessGroup, step: Callable[[], T]) -> T:
+    """Each rank takes the step, and all learn whether all could."""
+    problem = ""
+    try:
+        result = step()
+    except OSError as error:
+        problem = f"on rank {group._wire.job.rank}, {error}"
+    for each in filter(None, group._share(_KIND, "nothing", problem)):
+        raise UnavailableError(each)
+    return result
+
+
+_KIND = "init_process_group"
+_SET_UP = -1  # the number of the group that does this, which no other has
+_OPENERS = {"shm": _open_shm, "tcp": _open_tcp}
+_REMEDIES = {
+    "shm": "It needs all ranks on one host, and room in /dev/shm. Or use the transport auto.",
+    "tcp": "Let the workers connect to each other on any port, or use the transport dask.",
+}

@@ -1,12 +1,18 @@
-"""`spawn`: run one function on every rank of a new local cluster."""
+"""`spawn`: run one function on every rank."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
-from impl.distributed.collectives import default_group
+from impl.distributed.algorithms import Algorithm
+from impl.distributed.launcher.connecting import is_encrypted
 from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S, Job
 from impl.distributed.rendezvous import TRANSPORTS
+from impl.distributed.trial import try_algorithm
+from impl.distributed.world import ALGORITHMS, joined
+from impl.usercode import UserCode
 
 R = TypeVar("R")
 
@@ -15,14 +21,16 @@ def spawn(
     fn: Callable[..., R],
     args: Sequence[Any] = (),
     nprocs: int = 1,
-    client: None = None,
+    client: Any = None,
     transport: str = "auto",
     timeout: float = DEFAULT_TIMEOUT_S,
+    algorithm: str | Algorithm = "auto",
 ) -> list[R]:
-    """Call `fn(rank, *args)` in `nprocs` worker processes, and return the results in rank order.
+    """Call `fn(rank, *args)` on `nprocs` Dask workers, and return the results in rank order.
 
-    The default group is ready when `fn` starts. No collective waits longer than `timeout` seconds
-    for a peer. If a rank raises or dies, the others are stopped and `RankError` is raised here.
+    The workers are those of `client`'s cluster, or new local processes. The default group is ready
+    when `fn` starts. No call waits longer than `timeout` seconds for a peer. If a rank raises or
+    dies, the others are stopped and `RankError` is raised here.
     """
     from impl.distributed.launcher.pool import Pool  # loads Dask
 
@@ -32,16 +40,55 @@ def spawn(
         raise TypeError(f"args must be a tuple, not {type(args).__name__}. Write args=(value,).")
     if type(nprocs) is not int or nprocs < 1:
         raise ValueError(f"nprocs must be a whole number, 1 or more, got {nprocs!r}")
-    if client is not None:
-        raise NotImplementedError("spawn starts a cluster of its own. Leave client out.")
     if transport not in TRANSPORTS:
         raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, got {transport!r}")
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ValueError(f"timeout must be a number of seconds above 0, got {timeout!r}")
-    with Pool(nprocs) as pool:
-        return pool.run(in_group, (fn, args, transport), nprocs, timeout=timeout)
+    if client is not None:
+        _require_usable(client)
+        if transport == "tcp" and is_encrypted(client.scheduler.address):
+            warnings.warn(
+                "the cluster uses TLS, but the transport tcp is not encrypted", stacklevel=2
+            )
+    chosen = _checked(algorithm, transport, nprocs)
+    with Pool(nprocs, client) as pool:
+        return pool.run(in_group, (fn, args, transport, chosen), nprocs, timeout=timeout)
 
 
-def in_group(job: Job, fn: Callable[..., R], args: Sequence[Any], transport: str) -> R:
-    with default_group(job, transport):
+def in_group(
+    job: Job,
+    fn: Callable[..., R],
+    args: Sequence[Any],
+    transport: str,
+    algorithm: str | Algorithm | UserCode = "auto",
+) -> R:
+    with joined(job, transport, algorithm.load() if isinstance(algorithm, UserCode) else algorithm):
         return fn(job.rank, *args)
+
+
+def _require_usable(client: Any) -> None:
+    from distributed import Client
+
+    if not isinstance(client, Client):
+        raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
+    if client.asynchronous:
+        raise ValueError("spawn blocks, so client must not be asynchronous")
+    if client.status != "running":
+        raise ValueError(f"client is {client.status}. Make a new one.")
+
+
+def _checked(algorithm: Any, transport: str, nprocs: int) -> str | Algorithm | UserCode:
+    if callable(algorithm):
+        try_algorithm(algorithm, getattr(algorithm, "__name__", repr(algorithm)), nprocs)
+        return algorithm
+    if algorithm == "direct" and transport not in ("auto", "shm"):
+        raise ValueError(f"the algorithm direct needs the transport shm, not {transport}")
+    if algorithm in ALGORITHMS:
+        return algorithm
+    file, _, function = str(algorithm).rpartition(":")
+    if not (file.endswith(".py") and function.isidentifier()):
+        choices = ", ".join(ALGORITHMS)
+        raise ValueError(f"algorithm must be {choices} or FILE.py:function, got {algorithm!r}")
+    code = UserCode.read(Path(file).expanduser(), function)
+    try_algorithm(code.load(), algorithm, nprocs)
+    return code

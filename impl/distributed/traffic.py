@@ -1,6 +1,8 @@
-"""An entry of the traffic ledger."""
+"""The traffic ledger."""
 
+import time
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -10,7 +12,7 @@ class Traffic:
     calls: int = 0
     payload_bytes: int = 0  # the size of the tensors handed in
     sent_bytes: int = 0  # moved between this rank and peers, as the transport counted it
-    seconds: float = 0.0  # waiting included
+    seconds: float = 0.0  # in the calls and in `Work.wait`, waiting included
 
     def __add__(self, other: "Traffic") -> "Traffic":
         return self._plus(other, 1)
@@ -25,3 +27,27 @@ class Traffic:
             self.sent_bytes + sign * other.sent_bytes,
             self.seconds + sign * other.seconds,
         )
+
+
+KINDS = (
+    *("all_reduce", "broadcast", "barrier", "reduce", "gather", "all_gather", "scatter"),
+    *("reduce_scatter", "all_to_all", "send", "recv"),
+)
+
+
+class Ledger:
+    """One rank's traffic in all its groups. Only the rank's own thread writes to it."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, list[Any]] = {kind: [0, 0, 0, 0.0] for kind in KINDS}
+
+    def enter(self, kind: str, calls: int, payload: int, sent: int, started: float) -> None:
+        """`started` is when the rank began to spend time on it, by `time.perf_counter`."""
+        total = self._totals[kind]
+        total[0] += calls
+        total[1] += payload
+        total[2] += sent
+        total[3] += time.perf_counter() - started
+
+    def read(self) -> dict[str, Traffic]:
+        return {kind: Traffic(*total) for kind, total in self._totals.items()}

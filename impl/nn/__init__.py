@@ -50,6 +50,7 @@ __all__ = [
     "SiLU",
     "Sigmoid",
     "Softmax",
+    "SyncBatchNorm",
     "Tanh",
     "TransformerEncoder",
     "TransformerEncoderLayer",
@@ -61,6 +62,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "parallel":  # it lies above this package, so it loads on first use
+    # These lie above this package, so they load on first use.
+    if name == "parallel":
         return importlib.import_module("impl.nn.parallel")
+    if name == "SyncBatchNorm":
+        return importlib.import_module("impl.parallel").SyncBatchNorm
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

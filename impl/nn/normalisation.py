@@ -26,12 +26,9 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """input (N, C, ...) and the others (C,). Training updates the running statistics in place."""
-    per_channel = (running_mean, running_var, weight, bias)
-    shape = floats_of("batch_norm", input, *per_channel).shape
-    if shape == (0,):  # torch's empty tensor passes through any layer
+    if floats_of("batch_norm", input).shape == (0,):  # torch's empty tensor passes any layer
         return input.clone()
-    if len(shape) < 2 or any(each is not None and each.shape != shape[1:2] for each in per_channel):
-        raise RuntimeError(f"batch_norm: input of shape {shape} does not fit the layer's channels")
+    shape = _require_channels(input, running_mean, running_var, weight, bias)
     spread = (shape[1], *[1] * len(shape[2:]))
     count = input.numel() // max(1, shape[1])
     if not training:
@@ -45,11 +42,7 @@ def batch_norm(
         result = input.clone()
     else:
         result, mean, variance = _standardised(input, 1, 2, eps, weight, bias)
-        with no_grad():
-            if running_mean is not None:
-                running_mean.lerp_(mean, momentum)
-            if running_var is not None:
-                running_var.lerp_(variance * (count / (count - 1)), momentum)
+        _track(running_mean, running_var, mean, variance, count, momentum)
         return result
     return _affine(result, weight, bias, spread)
 
@@ -87,6 +80,28 @@ def group_norm(
 
 def normalize(input: Tensor, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     return input / input.norm(p, dim, True).clamp(min=eps)
+
+
+def _require_channels(input: Tensor, *per_channel: Tensor | None) -> tuple[int, ...]:
+    shape = floats_of("batch_norm", input, *per_channel).shape
+    if len(shape) < 2 or any(each is not None and each.shape != shape[1:2] for each in per_channel):
+        raise RuntimeError(f"batch_norm: input of shape {shape} does not fit the layer's channels")
+    return shape
+
+
+@no_grad()
+def _track(
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    count: int | Tensor,
+    momentum: Operand,
+) -> None:
+    if running_mean is not None:
+        running_mean.lerp_(mean, momentum)
+    if running_var is not None:
+        running_var.lerp_(variance * (count / (count - 1)), momentum)
 
 
 def _standardised(
@@ -179,6 +194,11 @@ class _BatchNorm(_Norm):
                 momentum = 1 / self.num_batches_tracked.double()
         untracked = self.training and not self.track_running_stats
         mean, variance = (None, None) if untracked else (self.running_mean, self.running_var)
+        return self._normalise(input, mean, variance, momentum)
+
+    def _normalise(
+        self, input: Tensor, mean: Tensor | None, variance: Tensor | None, momentum: Operand
+    ) -> Tensor:
         from_batch = self.training or mean is None
         return batch_norm(
             input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps

@@ -1,117 +1,148 @@
-"""Data parallelism: a full replica on every rank, and gradients averaged as backward ends."""
+"""Data parallelism: a full replica on every rank, and gradients averaged by backward."""
 
 import dataclasses
-import weakref
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import impl.distributed as dist
-from impl import dtypes
-from impl.autograd.flat import FlatGradients
 from impl.autograd.methods.joining import cat
 from impl.autograd.mode import is_grad_enabled, no_grad
 from impl.autograd.tensor import Tensor
 from impl.creation import tensor
+from impl.distributed.groups import Group, require_member, spans_hosts
 from impl.nn import Module
+from impl.parallel.reducer import Reducer, buckets
+
+_BUCKET_MB = 25
+_OVERLAPPED_BUCKET_MB = 4
 
 
 class DistributedDataParallel(Module):
-    """Starts every replica from rank 0's weights. After `backward`, each `.grad` is the plain mean
-    over the ranks, whatever their batch sizes. Buffers are rank 0's at the start of each step.
+    """Starts every replica from the first rank's weights. After `backward`, each `.grad` is the
+    plain mean over the ranks, whatever their batch sizes. Buffers are the first rank's at the start
+    of each step.
     """
 
-    def __init__(self, module: Module) -> None:
-        self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        if not self._trained:
+    def __init__(
+        self,
+        module: Module,
+        device_ids: Sequence[Any] | None = None,
+        output_device: Any = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: Group = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        *,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        forward_sync_buffers: bool | None = None,
+    ) -> None:
+        """`dim` concerns only `device_ids`, and gradients always lie in their buckets."""
+        if device_ids or output_device is not None:
+            raise ValueError(
+                "device_ids and output_device are for GPUs. Leave them out on the CPU."
+            )
+        if bucket_cap_mb is not None and not bucket_cap_mb >= 0:
+            raise ValueError(f"bucket_cap_mb must be 0 or more, got {bucket_cap_mb}")
+        self._named = dict(module.named_parameters())
+        if not any(parameter.requires_grad for parameter in self._named.values()):
             raise RuntimeError("DistributedDataParallel needs a parameter that requires grad")
         self.module = module
-        for parameter in module.parameters():
-            dist.broadcast(parameter, src=0)
-        trained_here = [parameter.requires_grad for parameter in module.parameters()]
-        trained_on_0 = tensor(trained_here)
-        dist.broadcast(trained_on_0, src=0)
-        if trained_on_0.tolist() != trained_here:
-            raise RuntimeError(
-                f"DistributedDataParallel: ranks 0 and {dist.get_rank()} froze different parameters"
-            )
-        self._reducer: _Reducer | None = None
-        self._buffers_may_differ = self._has_buffers = next(module.buffers(), None) is not None
-        self._sync_buffers()
+        self._group: Group = process_group
+        self.find_unused_parameters = find_unused_parameters or static_graph
+        self.require_backward_grad_sync = True
+        # On one host the exchange is work for the same cores, and a second thread only adds to it.
+        self._overlap = spans_hosts(self.process_group)
+        default_mb = _OVERLAPPED_BUCKET_MB if self._overlap else _BUCKET_MB
+        self._bucket_bytes = (default_mb if bucket_cap_mb is None else bucket_cap_mb) * 2**20
+        self._reducer: Reducer | None = None
+        self._trained = self._trained_leaves()
+        wanted = broadcast_buffers if forward_sync_buffers is None else forward_sync_buffers
+        self._syncs_buffers = wanted is not False and next(module.buffers(), None) is not None
+        self._buffers_may_differ = self._syncs_buffers
+        if init_sync:
+            for parameter in module.parameters():
+                dist.broadcast(parameter, group=self.process_group, group_src=0)
+            self._require_same_frozen()
+            if broadcast_buffers is not False:
+                self._sync_buffers()
+
+    @property
+    def process_group(self) -> dist.ProcessGroup:
+        return require_member("DistributedDataParallel", self._group)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._buffers_may_differ:
             self._sync_buffers()
         output = self.module(*args, **kwargs)
-        if is_grad_enabled() and dist.get_world_size() > 1:
-            if self._has_buffers:
-                self._buffers_may_differ = True
-            if self._reducer is None or self._reducer.is_outdated():
-                self._reducer = _Reducer(self._trained)
-            self._reducer.expect_backward()
-            for each in _tensors_in(output):  # any later backward through the output counts too
-                if each.grad_fn:
-                    each.grad_fn.after_backward += (self._reducer.expect_backward,)
+        if is_grad_enabled() and self.process_group.size() > 1:
+            reducer = self._current_reducer()
+            if self.require_backward_grad_sync:
+                reducer.expect_backward(_tensors_in(output))
+                if self._syncs_buffers:
+                    self._buffers_may_differ = True
+            else:
+                reducer.stand_down()
         return output
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients of forward passes in the block only add up, until one outside it is reduced."""
+        outer, self.require_backward_grad_sync = self.require_backward_grad_sync, False
+        try:
+            yield
+        finally:
+            self.require_backward_grad_sync = outer
+
+    def _current_reducer(self) -> Reducer:
+        """A parameter may have been frozen or thawed, and one of a new type has a new leaf."""
+        trained = self._trained_leaves()
+        if self._reducer is None or trained != self._trained:
+            if [each is None for each in trained] != [each is None for each in self._trained]:
+                self._require_same_frozen()
+            self._trained = trained
+            self._reducer = Reducer(
+                {name: each for name, each in self._named.items() if each.requires_grad},
+                self.process_group,
+                self._bucket_bytes,
+                allow_unused=self.find_unused_parameters,
+                overlap=self._overlap,
+            )
+        return self._reducer
+
+    def _trained_leaves(self) -> list[object]:
+        return [each._leaf if each._requires_grad else None for each in self._named.values()]
+
+    def _require_same_frozen(self) -> None:
+        here = [parameter.requires_grad for parameter in self._named.values()]
+        dist.broadcast(on_first := tensor(here), group=self.process_group, group_src=0)
+        if on_first.tolist() != here:
+            ranks = f"{dist.get_global_rank(self.process_group, 0)} and {dist.get_rank()}"
+            raise RuntimeError(f"DistributedDataParallel: ranks {ranks} froze different parameters")
 
     @no_grad()
     def _sync_buffers(self) -> None:
         """One broadcast for each element type."""
         self._buffers_may_differ = False
-        for alike in _by_dtype(self.module.buffers()):
+        for alike in buckets(self.module.buffers(), math.inf):
             joined = cat([each.flatten() for each in alike])
-            dist.broadcast(joined, src=0)
-            if dist.get_rank():
+            dist.broadcast(joined, group=self.process_group, group_src=0)
+            if self.process_group.rank():
                 parts = joined.split([each.numel() for each in alike])
                 for each, values in zip(alike, parts, strict=True):
                     each.copy_(values.view(each.shape))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reducer": None}  # a copy packs its own parameters
-
-
-class _Reducer:
-    """Averages the gradients when a backward pass that it expects has reached the parameters."""
-
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
-        self._leaves = {name: parameter._as_leaf() for name, parameter in parameters.items()}
-        self._expecting = False
-        self._parameters = parameters
-        self._buckets = [FlatGradients(alike) for alike in _by_dtype(parameters.values())]
-
-        reducer = weakref.ref(self)  # the parameters outlive their wrapper
-
-        def backward_ended() -> None:
-            if (alive := reducer()) and alive._expecting:
-                alive._average()
-
-        for leaf in self._leaves.values():
-            leaf.after_backward = (backward_ended,)
-
-    def is_outdated(self) -> bool:
-        """A parameter that has changed its type or shape has a new leaf."""
-        return any(self._parameters[name]._leaf is not leaf for name, leaf in self._leaves.items())
-
-    def expect_backward(self) -> None:
-        self._expecting = True
-
-    def _average(self) -> None:
-        self._expecting = False
-        if unused := [name for name, leaf in self._leaves.items() if leaf.grad is None]:
-            raise RuntimeError(
-                f"DistributedDataParallel: no gradient reached {', '.join(unused)} on rank "
-                f"{dist.get_rank()}. Use every parameter in each step, or freeze it first."
-            )
-        for bucket in self._buckets:
-            with bucket.joined() as gradients:
-                dist.all_reduce(gradients, dist.ReduceOp.AVG)
-
-
-def _by_dtype(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
-    groups: defaultdict[dtypes.dtype, list[Tensor]] = defaultdict(list)
-    for each in tensors:
-        groups[each.dtype].append(each)
-    return groups.values()
+        """A copy packs its own parameters."""
+        return {
+            **vars(self),
+            "_reducer": None,
+            "_trained": [each and True for each in self._trained],
+        }
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

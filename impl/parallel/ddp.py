@@ -1,5 +1,7 @@
 """The `ddp` strategy: ranks split each batch, and take the step that one process would."""
 
+from contextlib import nullcontext
+
 import impl
 import impl.distributed as dist
 from impl import Tensor, nn, optim
@@ -7,6 +9,7 @@ from impl.backend import Array
 from impl.data.order import share
 from impl.parallel.data_parallel import DistributedDataParallel
 from impl.parallel.strategy import LossFunction, Samples
+from impl.parallel.sync_batch_norm import samples_uncounted
 
 _EVALUATION_BATCH = 1000
 
@@ -22,7 +25,8 @@ class DDPStrategy:
         # Few models can take an empty batch, so a rank with no sample borrows one.
         rows = impl.from_numpy(mine if len(mine) else batch[:1])
         self._optimizer.zero_grad()
-        loss = self._loss_fn(self._replica(samples.inputs[rows]), samples.labels[rows])
+        with nullcontext() if len(mine) else samples_uncounted():
+            loss = self._loss_fn(self._replica(samples.inputs[rows]), samples.labels[rows])
         # Ranks are averaged equally, so a rank's mean loss is weighted by its part of the batch.
         weight = len(mine) * self._world_size / len(batch)
         (loss if weight == 1 else loss * weight).backward()

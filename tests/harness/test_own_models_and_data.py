@@ -17,7 +17,7 @@ from harness.ranks import probing
 from harness.ranks.trainee import advance, open_trainee
 from harness.report.comparison import compare
 from harness.report.pages import write_report
-from harness.usercode import UserCode
+from impl.usercode import UserCode
 
 ROOT = Path(__file__).parents[2]
 RESNET = f"model={ROOT}/examples/resnet.py:build"

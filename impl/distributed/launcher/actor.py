@@ -1,27 +1,31 @@
 """The long-lived Dask actor that is one rank.
 
-Plain methods share one thread, which `run` occupies. All others are `async`, so that they are
-served meanwhile. Functions and results travel as bytes, so that a failure to unpickle one is
-reported like any other.
+A job runs on a thread of its own, and every method is `async`, so the worker goes on serving both
+this actor and its other users. Functions and results travel as bytes, so that a failure to unpickle
+one is reported like any other.
 """
 
 import asyncio
 import contextlib
+import io
 import pickle
 import sys
+import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from distributed import get_worker
 
-from impl.distributed.launcher.job import Job
-from impl.distributed.launcher.outcomes import Failure, Report, Returned
+from impl import usercode
+from impl.distributed.launcher.job import Job, Plan, interrupt
+from impl.distributed.launcher.messages import Failure, Message, Returned
 from impl.distributed.launcher.packing import pack
+from impl.distributed.launcher.process import once_per_process, output_sent_to
 from impl.distributed.launcher.rpc import ActorAddress
 
 HEARTBEAT_S = 5
+_INTERRUPT_AFTER_S = 1
 
 
 @dataclass(frozen=True)
@@ -32,62 +36,126 @@ class Shared:
 
 
 class RankActor:
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
+    _worker: Any
+
+    def __init__(self) -> None:
+        self._packed: dict[Shared, bytes] = {}  # until a job first needs the value
         self._shared: dict[Shared, Any] = {}
+        self._modules: tuple[usercode.Source, ...] = ()
+        self._job: Job | None = None
+        self._thread: threading.Thread | None = None
+        self._tenancy: asyncio.Task[None] | None = None
+
+    async def claim(self, key: str, holder: str) -> bool:
+        """Take the worker, unless another job has it. `key` is this actor's."""
+        self._worker = get_worker()
+        if hasattr(self._worker, "rankwise_holder"):
+            return False
+        self._worker.rankwise_holder = holder
+        self._released = asyncio.Event()
+        self._tenancy = asyncio.create_task(self._hold(key))
+        return True
+
+    async def release(self) -> None:
+        if self._tenancy:
+            self._released.set()
+            await asyncio.wait([self._tenancy], timeout=_INTERRUPT_AFTER_S)
+
+    async def learn(self, modules: bytes) -> None:
+        """The user's own modules, which jobs may then import."""
+        self._modules = pickle.loads(modules)
 
     async def keep(self, handle: Shared, packed: bytes) -> None:
-        self._shared[handle] = pickle.loads(packed)
+        self._packed[handle] = packed
 
-    async def prepare(self, ranks: list[ActorAddress], timeout: float, scratch_file: Path) -> None:
+    async def prepare(self, rank: int, plan: Plan, peers: list[ActorAddress]) -> None:
         """Open the inboxes. Every rank has done so before any of them runs."""
-        rank, worker, loop = self._rank, get_worker(), asyncio.get_running_loop()
-        outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        loop, turns = asyncio.get_running_loop(), [asyncio.Lock() for _ in peers]
+        self._outbox = outbox = asyncio.Queue[bytes]()
 
-        def post(peer: int, header: bytes, content: bytes) -> Future[None]:
-            call = ranks[peer].call(worker, "deliver", job.name, rank, header, content)
-            call.add_done_callback(lambda _: job.announce())
-            return call
+        async def deliver(peer: int, content: bytes) -> None:
+            async with turns[peer]:  # calls in flight together could overtake each other
+                await peers[peer].call(self._worker, "deliver", plan.name, rank, content)
 
-        def tell(message: Report | Returned | Failure) -> None:
-            loop.call_soon_threadsafe(outbox.put_nowait, pack(message))
+        def post(peer: int, content: bytes) -> Future[None]:
+            receipt = asyncio.run_coroutine_threadsafe(deliver(peer, content), loop)
+            receipt.add_done_callback(lambda _: job.announce())
+            return receipt
 
-        job = Job(rank, len(ranks), timeout, scratch_file, post, lambda v: tell(Report(v)))
-        self._job, self._outbox, self._tell = job, outbox, tell
+        def tell(message: Message) -> None:
+            packed = pack(message)
+            with contextlib.suppress(RuntimeError):  # the worker has closed
+                loop.call_soon_threadsafe(outbox.put_nowait, packed)
 
-    def run(self, packed: bytes) -> None:
-        """Run the job's function. Its outcome is the last message that `listen` returns."""
-        try:
-            function, args = pickle.loads(packed)
-            args = [self._shared[arg] if isinstance(arg, Shared) else arg for arg in args]
+        self._job = job = Job(rank, plan, post, tell)
+
+    async def run(self, packed: bytes, forward_output: bool) -> None:
+        """Pending while the job runs, so that the driver notices at once if the worker dies."""
+        ended: Future[None] = Future()
+        ended.set_running_or_notify_cancel()
+
+        def perform(job: Job) -> None:
             try:
-                result = function(self._job, *args)
-            finally:  # workers exit without flushing
-                sys.stdout.flush()
-                sys.stderr.flush()
-            self._tell(Returned(result))
-        except BaseException as error:  # SystemExit too
-            self._tell(Failure.of(self._rank, error))
+                with once_per_process("modules", usercode.forgotten_afterwards):
+                    job.tell(Returned(self._perform(job, packed, forward_output)))
+            except BaseException as error:  # SystemExit too
+                job.tell(Failure.of(job.rank, error))
+            finally:
+                ended.set_result(None)
 
-    async def listen(self) -> bytes | None:
-        """The next message for the driver, or None as a sign of life."""
+        self._thread = threading.Thread(target=perform, args=(self._job,), name="rank", daemon=True)
+        self._thread.start()
+        await asyncio.wrap_future(ended)
+
+    async def listen(self) -> list[bytes]:
+        """The next messages for the driver, or none as a sign of life."""
+        outbox = self._outbox
         with contextlib.suppress(TimeoutError):
-            return await asyncio.wait_for(self._outbox.get(), HEARTBEAT_S)
-        return None
+            async with asyncio.timeout(HEARTBEAT_S):
+                return [await outbox.get(), *(outbox.get_nowait() for _ in range(outbox.qsize()))]
+        return []
 
-    # These three name their job, since one may arrive after the next job has begun.
+    # These two name their job, since one may arrive after the next job has begun.
 
-    async def deliver(self, job_name: str, source: int, header: bytes, content: bytes) -> None:
-        if job_name == self._job.name:
-            self._job.inboxes[source].append((header, content))
-            self._job.announce()
+    async def deliver(self, job_name: str, source: int, content: bytes) -> None:
+        if self._job and job_name == self._job.plan.name:
+            self._job.deliver(source, content)
 
-    async def note_return(self, job_name: str, peer: int) -> None:
-        if job_name == self._job.name:
-            self._job.returned |= {peer}
-            self._job.announce()
+    async def abort(self, job_name: str, cause: str) -> None:
+        if self._job and job_name == self._job.plan.name:
+            self._job.abort(cause)
 
-    async def abort(self, job_name: str) -> None:
-        if job_name == self._job.name:
-            self._job.aborted = True
-            self._job.announce()
+    def _perform(self, job: Job, packed: bytes, forward_output: bool) -> Any:
+        usercode.offer(self._modules)
+        function, args = pickle.loads(packed)
+        args = [self._value(arg) if isinstance(arg, Shared) else arg for arg in args]
+        if not job.plan.borrowed and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # a killed rank keeps its last words
+        try:
+            with output_sent_to(job.tell) if forward_output else contextlib.nullcontext():
+                return function(job, *args)
+        finally:  # workers exit without flushing
+            sys.stdout.flush()
+            sys.stderr.flush()
+
+    def _value(self, handle: Shared) -> Any:
+        if handle not in self._shared:
+            self._shared[handle] = pickle.loads(self._packed[handle])
+            del self._packed[handle]
+        return self._shared[handle]
+
+    async def _hold(self, key: str) -> None:
+        """Until released, or until Dask drops the actor because the driver is gone."""
+        while key in self._worker.state.actors and not self._released.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._released.wait(), 1)
+        if self._job and self._thread:
+            self._job.abort("The driver has stopped the job.")
+            self._worker.rankwise_holder += ", whose rank has been told to stop"
+            while True:
+                await asyncio.to_thread(self._thread.join, _INTERRUPT_AFTER_S)
+                if not self._thread.is_alive():
+                    break
+                interrupt(self._thread)
+        del self._worker.rankwise_holder
+        self._job, self._packed, self._shared = None, {}, {}

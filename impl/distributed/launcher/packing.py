@@ -1,9 +1,10 @@
-"""Functions and values as bytes, for the trip between the driver and its own workers."""
+"""Functions and values as bytes, for the trip between the driver and its workers."""
 
 import io
 import marshal
 import types
 from collections import ChainMap
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -17,8 +18,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     )
 
 
-def pack(value: Any) -> bytes:
-    """What `pickle.loads` reads. Functions from a script or a notebook travel by value."""
+def pack(value: Any, by_value: Sequence[types.ModuleType] = ()) -> bytes:
+    """What `pickle.loads` reads. Functions of a script, a notebook or `by_value` travel whole."""
+    for module in by_value:
+        cloudpickle.register_pickle_by_value(module)
     buffer = io.BytesIO()
     try:
         _Pickler(buffer).dump(value)

@@ -1,38 +1,62 @@
 """The driver's side: workers with one actor each, which run one job after another."""
 
-import os
-import secrets
-import tempfile
+import sys
 from collections.abc import Callable, Sequence
-from concurrent import futures
-from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
-from impl.distributed.errors import DistributedError
-from impl.distributed.launcher.actor import RankActor, Shared
-from impl.distributed.launcher.cluster import LocalWorkers
-from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S
-from impl.distributed.launcher.outcomes import Blame, rank_error
+from impl.distributed.launcher import scratch
+from impl.distributed.launcher.actor import Shared
+from impl.distributed.launcher.borrowed import BorrowedWorkers, Needs, host_of
+from impl.distributed.launcher.connecting import is_encrypted
+from impl.distributed.launcher.crew import Crew
+from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S, Plan
+from impl.distributed.launcher.local import LocalWorkers
+from impl.distributed.launcher.machines import Machine
 from impl.distributed.launcher.packing import pack
-from impl.distributed.launcher.rpc import ActorAddress
-from impl.distributed.launcher.watch import SILENCE_S, OnReport, ask, watch
+from impl.distributed.launcher.watch import OnReport
 
 R = TypeVar("R")
 
 
-class Pool:
-    """Starts its workers for the first job, and again whenever one is lost or left busy."""
+class Workers(Protocol):
+    borrowed: bool
+    crew: Crew
+    addresses: list[str]  # by rank, as is the next
+    machines: list[Machine]
 
-    def __init__(self, size: int) -> None:
+    def all_alive(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class Pool:
+    """Gets its workers for the first job, and again whenever one is lost or left busy.
+
+    It starts them itself, unless it is given the client of a cluster to borrow them from.
+    """
+
+    def __init__(self, size: int, client: Any = None, needs: Needs | None = None) -> None:
         self.size = size
+        self._client, self._needs = client, needs or Needs()
         self._shared: dict[Shared, Any] = {}
-        self._workers: LocalWorkers | None = None
+        self._workers: Workers | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: Any) -> None:
         self.close()
+
+    def start(self, timeout: float = DEFAULT_TIMEOUT_S) -> Workers:
+        """`timeout` is how long to wait for borrowed workers that another job holds."""
+        if not (self._workers and self._workers.all_alive()):
+            self.close()
+            self._sent: set[tuple[int, Shared]] = set()
+            if self._client is None:
+                self._workers = LocalWorkers(self.size)
+            else:
+                self._workers = BorrowedWorkers(self._client, self.size, timeout, self._needs)
+        return self._workers
 
     def share(self, value: Any) -> Shared:
         """A stand-in for `value` in `run`'s arguments. Each worker is sent the value only once."""
@@ -53,65 +77,40 @@ class Pool:
         if not 1 <= nprocs <= self.size:
             raise ValueError(f"a pool of {self.size} workers cannot run {nprocs} ranks")
         packed = pack((function, args))
-        scratch_file = _memory_folder() / f"rankwise-{secrets.token_hex(16)}"
-        ranks, reusable = range(nprocs), False
+        workers = self.start(timeout)
+        plan = Plan(
+            tuple(map(host_of, workers.addresses[:nprocs])),
+            timeout,
+            borrowed=workers.borrowed,
+            threaded=are_threads(workers),
+            encrypted=is_encrypted(workers.addresses[0]),
+        )
+        # Our own workers inherit the terminal, but not a notebook's cell.
+        forward_output = workers.borrowed or sys.stdout is not sys.__stdout__
         try:
-            self._start()
             for arg in args:
                 if isinstance(arg, Shared):
-                    self._send_once(arg, ranks)
-            ask(self._call, ranks, "prepare", self._actors[:nprocs], timeout, scratch_file)
-            results, failures = watch(
-                self._call, ranks, scratch_file.name, packed, timeout, on_report
-            )
-            reusable = all(each.blame not in (Blame.LOST, Blame.STUCK) for each in failures)
+                    self._send_once(workers.crew, arg, range(nprocs))
+            return workers.crew.run(plan, packed, forward_output, on_report)
         finally:
             try:
-                if not reusable:
-                    self._stop(busy=True)
+                if not workers.crew.is_idle:
+                    self.close()
             finally:
-                scratch_file.unlink(missing_ok=True)
-        if failures:
-            raise rank_error(failures)
-        return [results[rank] for rank in ranks]
+                scratch.clear(plan.name)
 
     def close(self) -> None:
-        self._stop(busy=False)
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.close()
 
-    def _stop(self, *, busy: bool) -> None:
-        if self._workers:
-            self._workers.close(busy=busy)
-            self._workers = None
-
-    def _start(self) -> None:
-        if self._workers and self._workers.all_alive():
-            return
-        self.close()
-        self._workers = workers = LocalWorkers(self.size)
-        self._sent: set[tuple[int, Shared]] = set()
-        self._creations = [  # an actor lives as long as the future that made it
-            workers.client.submit(RankActor, rank, actor=True, workers=[address], pure=False)
-            for rank, address in enumerate(workers.addresses)
-        ]
-        self._actors = []
-        for address, creation in zip(workers.addresses, self._creations, strict=True):
-            try:
-                error = creation.exception(SILENCE_S)
-            except TimeoutError:
-                error = f"no answer in {SILENCE_S} s"
-            if error:
-                raise DistributedError(f"the worker at {address} cannot host a rank: {error}")
-            self._actors.append(ActorAddress(address, creation.key))
-
-    def _call(self, rank: int, method: str, *args: Any) -> futures.Future[Any]:
-        assert self._workers
-        return self._actors[rank].call(self._workers.client, method, *args)
-
-    def _send_once(self, handle: Shared, ranks: range) -> None:
+    def _send_once(self, crew: Crew, handle: Shared, ranks: range) -> None:
         if lacking := [rank for rank in ranks if (rank, handle) not in self._sent]:
-            ask(self._call, lacking, "keep", handle, pack(self._shared[handle]))
+            crew.ask(lacking, "keep", handle, pack(self._shared[handle]))
             self._sent.update((rank, handle) for rank in lacking)
 
 
-def _memory_folder() -> Path:
-    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
+def are_threads(workers: Workers) -> bool:
+    """Whether some worker shares its process with another, or with the driver."""
+    processes = {Machine.here().process, *(each.process for each in workers.machines)}
+    return workers.borrowed and len(processes) <= len(workers.machines)

@@ -1,89 +1,150 @@
 """Waiting for ranks without ever hanging: all at once, each with a deadline."""
 
 import math
-import pickle
+import queue
+import sys
 import time
-from collections.abc import Callable, Sequence
-from concurrent import futures
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from impl.distributed.launcher.outcomes import Blame, Failure, Report, Returned, rank_error
+from impl.distributed.errors import RankError, named
+from impl.distributed.launcher.messages import (
+    Alarm,
+    Blame,
+    Done,
+    Failure,
+    Message,
+    Output,
+    Report,
+    Returned,
+    Stall,
+)
+from impl.distributed.launcher.stalls import Stalls
 
-CallActor = Callable[..., futures.Future[Any]]  # (rank, method, *args)
 OnReport = Callable[[int, Any], None]
 
-SILENCE_S = 60  # how long a live worker may take to answer
-_GRACE_S = 2  # how long ranks get to stop after one has failed
+_GRACE_S = 2  # how long ranks get to stop after one has failed, or to part after all are done
 
 
-def ask(call: CallActor, ranks: Sequence[int], method: str, *args: Any) -> None:
-    """Make the same short call on each rank."""
-    calls = {rank: call(rank, method, *args) for rank in ranks}
-    for rank, pending in calls.items():
-        try:
-            pending.result(SILENCE_S)
-        except Exception as error:
-            raise rank_error([_lost(rank, error)]) from None
+class Watch:
+    """Hears one job's ranks out, stops all when one fails, and finds the cause."""
 
+    def __init__(
+        self,
+        world_size: int,
+        abort: Callable[[int, str], object],
+        patience: float,
+        on_report: OnReport = lambda rank, value: None,
+    ) -> None:
+        """`abort(rank, cause)` stops a rank. One that is silent for `patience` s is given up."""
+        self.messages: queue.SimpleQueue[tuple[int, Message | None]] = queue.SimpleQueue()
+        self._abort, self._patience, self._on_report = abort, patience, on_report
+        self._last_heard = dict.fromkeys(range(world_size), time.monotonic())  # of those running
+        self._working = set(range(world_size))
+        self._results: dict[int, Any] = {}
+        self._failures: list[Failure] = []
+        self._verdict: Failure | None = None
+        self._stalls = Stalls()
+        self._aborted = False
+        self._give_up_at = self._part_at = math.inf
 
-def watch(
-    call: CallActor,
-    ranks: Sequence[int],
-    job_name: str,
-    packed: bytes,
-    timeout: float,
-    on_report: OnReport,
-) -> tuple[dict[int, Any], list[Failure]]:
-    """Start the ranks and listen until each has returned, failed or been given up."""
-    runs = {rank: call(rank, "run", packed) for rank in ranks}
-    listening = {rank: (call(rank, "listen"), time.monotonic()) for rank in ranks}
-    results: dict[int, Any] = {}
-    failures: list[Failure] = []
-    patience, give_up_at = max(timeout, SILENCE_S), math.inf
-    while listening:
-        futures.wait([pending for pending, _ in listening.values()], 0.25, futures.FIRST_COMPLETED)
-        for rank, (pending, since) in list(listening.items()):
-            now = time.monotonic()
-            if pending.done():
-                message = _read(rank, pending)
-            elif runs[rank].done() and (error := runs[rank].exception()):
-                message = _lost(rank, error)
-            elif now > give_up_at:
-                message = Failure(rank, Blame.STUCK, "was still busy, and was ended.")
-            elif now > since + patience:
-                message = Failure(rank, Blame.LOST, f"is frozen: silent for {patience:g} s.")
+    @property
+    def all_ended(self) -> bool:
+        """Whether every rank is known to be free for another job."""
+        is_unsure = any(each.blame in (Blame.LOST, Blame.STUCK) for each in self._failures)
+        return not (self._last_heard or is_unsure)
+
+    def results(self) -> list[Any]:
+        """Listen until each rank has returned, failed or been given up. None is a sign of life."""
+        while self._last_heard:
+            try:
+                rank, message = self.messages.get(timeout=0.1)
+            except queue.Empty:
+                pass
             else:
-                continue
+                if rank in self._last_heard:
+                    self._hear(rank, message)
+            self._check_deadlines()
+        if self._failures:
+            raise self._error()
+        return [self._results[rank] for rank in sorted(self._results)]
 
-            del listening[rank]
-            if isinstance(message, Returned):
-                results[rank] = message.value
-                for other in listening:
-                    call(other, "note_return", job_name, rank)
-            elif isinstance(message, Failure):
-                failures.append(message)
-                for other in listening:
-                    call(other, "abort", job_name)
-                give_up_at = min(give_up_at, now + _GRACE_S)
-            else:
-                listening[rank] = call(rank, "listen"), now
-                if message:
-                    on_report(rank, message.value)
-    return results, failures
+    def _hear(self, rank: int, message: Message | None) -> None:
+        self._last_heard[rank] = now = time.monotonic()
+        match message:
+            case Report(value):
+                self._on_report(rank, value)
+            case Output(stream, text):
+                print(text, end="", file=getattr(sys, stream), flush=True)
+            case Stall():
+                self._stalls.note(rank, message)
+                if calls := self._stalls.deadlock():
+                    self._judge(min(calls), _describe_deadlock(calls))
+            case Alarm(cause, ()):
+                self._judge(rank, cause)
+            case Alarm(cause, awaited):
+                late = self._stalls.culprits(awaited) or awaited
+                self._judge(late[0], f"{named(late).capitalize()} kept the others waiting. {cause}")
+            case Done():
+                self._working.discard(rank)
+                if not self._working:
+                    self._part_at = now + _GRACE_S
+            case Returned(value):
+                self._results[rank] = value
+                del self._last_heard[rank]
+            case Failure():
+                self._fail(message)
+
+    def _check_deadlines(self) -> None:
+        now = time.monotonic()
+        if now > self._part_at:  # a link broke after the last byte that mattered
+            self._stop("The ranks could not take leave of each other.")
+        for rank, last in list(self._last_heard.items()):
+            if now > self._give_up_at:
+                self._fail(Failure(rank, Blame.STUCK, f"Rank {rank} did not stop when asked."))
+            elif now > last + self._patience and self.messages.empty():
+                silence = f"Rank {rank} is frozen or cut off: silent for {self._patience:g} s."
+                self._fail(Failure(rank, Blame.LOST, silence))
+
+    def _judge(self, rank: int, summary: str) -> None:
+        """It counts only if some rank goes on to fail, since all of them may handle it."""
+        if not self._aborted:
+            self._verdict = Failure(rank, Blame.VERDICT, summary)
+            self._stop(summary)
+
+    def _fail(self, failure: Failure) -> None:
+        self._failures.append(failure)
+        del self._last_heard[failure.rank]
+        self._give_up_at = min(self._give_up_at, time.monotonic() + _GRACE_S)
+        self._stop(failure.summary)
+
+    def _stop(self, cause: str) -> None:
+        if not self._aborted:
+            self._aborted = True
+            for rank in self._last_heard:
+                self._abort(rank, cause)
+
+    def _error(self) -> RankError:
+        """The likeliest cause first, with a traceback, then what else happened."""
+        failures = [*self._failures, self._verdict] if self._verdict else self._failures
+        cause, *others = sorted(failures, key=lambda failure: failure.blame)
+        parts = [cause.summary, others[0].traceback if cause is self._verdict else cause.traceback]
+        told = {cause.traceback}
+        for failure in others:
+            if failure.blame in (Blame.LOST, Blame.STUCK):
+                parts.append(failure.summary)
+            elif failure.blame is Blame.RAISED and failure.traceback not in told:
+                told.add(failure.traceback)
+                parts += [failure.summary, failure.traceback]
+        return RankError("\n\n".join(filter(None, parts)), cause.rank)
 
 
-def _read(rank: int, answer: futures.Future[bytes | None]) -> Report | Returned | Failure | None:
-    if error := answer.exception():
-        return _lost(rank, error)
-    packed = answer.result()
-    try:
-        return None if packed is None else pickle.loads(packed)
-    except Exception as error:
-        return Failure(rank, Blame.LOST, f"sent a value that cannot be unpickled: {error!r}")
-
-
-def _lost(rank: int, error: BaseException) -> Failure:
-    if isinstance(error, OSError) and not isinstance(error, TimeoutError):
-        cause = "died: its process crashed or was killed, perhaps for lack of memory."
-        return Failure(rank, Blame.LOST, cause)
-    return Failure(rank, Blame.LOST, f"did not answer: {error!r}")
+def _describe_deadlock(calls: dict[int, str]) -> str:
+    ranks = defaultdict(list)
+    for rank, call in calls.items():
+        ranks[call].append(rank)
+    accounts = "; ".join(f"{named(each)} called {call}" for call, each in ranks.items())
+    return (
+        f"Deadlock: ranks disagree, and wait for each other. {accounts[0].upper()}{accounts[1:]}."
+    )

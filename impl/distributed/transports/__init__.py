@@ -1,33 +1,25 @@
 """What carries bytes between ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
-
-from impl.backend import Array
 
 
 class Transport(Protocol):
-    """Ordered chunks of bytes between each pair of ranks. Only `pause` ever blocks.
+    """An ordered stream of bytes each way between every two ranks. Only `sleep` ever blocks.
 
-    A transport may also have its own `all_reduce(exchange, array, op)`, which is then used.
+    A lost connection raises OSError.
     """
 
     name: str
-    chunk_bytes: int  # the most that one `send` takes
-    sent_bytes: int  # payload so far, without headers
+    spin_s: float  # how long a waiting rank does better to poll than to sleep
 
-    def can_send(self, peer: int) -> bool: ...
+    def write(self, peer: int, parts: Sequence[memoryview]) -> int:
+        """Take as many of the first bytes as there is room for, and say how many."""
 
-    def send(self, peer: int, header: bytes, chunk: Array) -> None:
-        """Take a copy of `chunk` for `peer`. Call it once `can_send` holds."""
+    def read(self, peer: int, into: memoryview) -> int:
+        """Fill the start of `into` with what has arrived, and say how much that was."""
 
-    def can_receive(self, peer: int) -> bool: ...
+    def sleep(self, waited: float, senders: Collection[int], receivers: Collection[int]) -> None:
+        """For a few milliseconds at most, or until one of those peers is ready."""
 
-    def receive(self, peer: int, out: Array) -> bytes:
-        """Return the next chunk's header, and fill `out` if the chunk has exactly its size."""
-
-    def undelivered(self) -> Sequence[int]:
-        """The peers that would lose a chunk if this rank returned now."""
-
-    def pause(self, waited: float) -> None:
-        """Give up the core for a moment, after `waited` seconds of polling."""
+    def close(self) -> None: ...

@@ -11,6 +11,8 @@ from numba.extending import intrinsic
 from impl.backend import Array
 from impl.backend.cpu.jit import jit
 
+LINE = 16  # int64s per counter, so that no two share a cache line
+
 
 @jit
 def load(counters: Array, index: int) -> int:

@@ -1,50 +1,54 @@
-"""Chunks as actor-to-actor calls on Dask's own connections. It works wherever Dask does."""
+"""Actor-to-actor calls on Dask's own connections. It works wherever Dask does, and has its TLS."""
 
+from collections import deque
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 
-import numpy as np
-
-from impl.backend import Array
-from impl.distributed.errors import CollectiveError
 from impl.distributed.launcher.job import Job
+
+_CALL_BYTES = 4 << 20
+_CALLS_IN_FLIGHT = 2
 
 
 class DaskTransport:
-    """Calls in flight together may overtake each other, so each peer has one at a time."""
-
     name = "dask"
-    chunk_bytes = 4 << 20
+    spin_s = 0.0  # the event loop needs the GIL to deliver anything
 
     def __init__(self, job: Job) -> None:
-        self.sent_bytes = 0
         self._job = job
-        self._in_flight: dict[int, Future[None]] = {}
+        self._in_flight: list[deque[Future[None]]] = [deque() for _ in range(job.world_size)]
+        self._unread = [memoryview(b"")] * job.world_size
 
-    def can_send(self, peer: int) -> bool:
-        call = self._in_flight.get(peer)
-        if call is None:
-            return True
-        if call.done() and (error := call.exception()):
-            raise CollectiveError(f"rank {self._job.rank} cannot reach rank {peer}: {error}")
-        return call.done()
+    def write(self, peer: int, parts: Sequence[memoryview]) -> int:
+        if self._count_in_flight(peer) == _CALLS_IN_FLIGHT:
+            return 0
+        taken, room = [], _CALL_BYTES
+        for part in parts:
+            taken.append(part[:room])
+            room -= len(taken[-1])
+        self._in_flight[peer].append(self._job.post(peer, b"".join(taken)))
+        return _CALL_BYTES - room
 
-    def send(self, peer: int, header: bytes, chunk: Array) -> None:
-        self._in_flight[peer] = self._job.post(peer, header, chunk.tobytes())
-        self.sent_bytes += chunk.nbytes
+    def read(self, peer: int, into: memoryview) -> int:
+        if not self._unread[peer]:
+            if not self._job.inboxes[peer]:
+                self._count_in_flight(peer)  # the answer may be missing because the call failed
+                return 0
+            self._unread[peer] = memoryview(self._job.inboxes[peer].popleft())
+        unread = self._unread[peer]
+        count = min(len(into), len(unread))
+        into[:count], self._unread[peer] = unread[:count], unread[count:]
+        return count
 
-    def can_receive(self, peer: int) -> bool:
-        return bool(self._job.inboxes[peer])
+    def sleep(self, waited: float, senders: Collection[int], receivers: Collection[int]) -> None:
+        self._job.wait_for_news(0.01)
 
-    def receive(self, peer: int, out: Array) -> bytes:
-        header, content = self._job.inboxes[peer].popleft()
-        if len(content) == len(out):
-            out[:] = np.frombuffer(content, np.uint8)
-        return bytes(header)
+    def close(self) -> None:
+        """The connections are Dask's."""
 
-    def undelivered(self) -> list[int]:
-        # A peer that has returned had all that it needed, even if its receipt is still on the way.
-        waiting = self._in_flight.keys() - self._job.returned
-        return [peer for peer in waiting if not self.can_send(peer)]
-
-    def pause(self, waited: float) -> None:
-        self._job.wait_for_news(0.05)
+    def _count_in_flight(self, peer: int) -> int:
+        calls = self._in_flight[peer]
+        while calls and calls[0].done():
+            if error := calls.popleft().exception():
+                raise ConnectionError(repr(error))
+        return len(calls)

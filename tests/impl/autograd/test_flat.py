@@ -22,8 +22,9 @@ def backward(layer, value):
 
 
 def doubled(flat):
-    with flat.joined() as gradients:
-        return gradients.mul_(2).numpy()
+    gradients = flat.gather().mul_(2)
+    flat.scatter()
+    return gradients.numpy()
 
 
 def test_backward_writes_straight_into_one_reused_buffer(layer, flat):

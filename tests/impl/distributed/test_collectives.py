@@ -1,78 +1,283 @@
+"""One suite for every transport, algorithm and world size, against NumPy's answer."""
+
 import functools
+import time
 
 import numpy as np
 import pytest
 
 import impl
 import impl.distributed as dist
+from impl.distributed import ReduceOp
 
-pytestmark = pytest.mark.parametrize("transport", ["shm", "dask"])
+TRANSPORTS = ["shm", "tcp", "dask"]
+transports = pytest.mark.parametrize("transport", TRANSPORTS)
 sizes = pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+all_reduces = pytest.mark.parametrize(
+    ("transport", "algorithm"),
+    [("shm", "direct"), *((t, a) for t in TRANSPORTS for a in ("auto", "ring", "tree", "hub"))],
+)
 
-# The last is larger than a shared slot and than a Dask chunk.
+# Shape, type, and whether the tensor is a strided view.
 FORMS = [
-    ((), "f4"),
-    ((0, 2), "f4"),
-    ((1,), "i8"),
-    ((3, 7), "f8"),
-    ((5,), "u1"),
-    ((1100, 1001), "f4"),
+    ((), "f4", False),
+    ((0, 2), "f4", False),
+    ((1,), "i8", False),
+    ((3, 7), "f8", True),
+    ((4,), "f2", False),
+    ((2, 1, 3), "i4", True),
+    ((5,), "u1", False),
+    ((6,), "?", False),
 ]
+LARGE = ((1400, 1001), "f4", False)  # more than a shared segment, a piece or a Dask call holds
+ANSWERS = {
+    ReduceOp.SUM: lambda x: x.sum(0, dtype=x.dtype),
+    ReduceOp.AVG: lambda x: x.sum(0) / len(x),
+    ReduceOp.PRODUCT: lambda x: x.prod(0, dtype=x.dtype),
+    ReduceOp.MIN: lambda x: x.min(0),
+    ReduceOp.MAX: lambda x: x.max(0),
+}
 
 
-def contribution(rank, shape, dtype):
-    return np.asarray(np.random.default_rng(rank).uniform(1, 3, shape)).astype(dtype)
+def values(form, *seed):
+    """Small whole numbers, so that every order of combining gives exactly the same."""
+    shape, dtype, _ = form
+    return np.asarray(np.random.default_rng(seed).integers(0, 5, shape, np.uint8)).astype(dtype)
+
+
+def tensor(form, *seed):
+    array = values(form, *seed)
+    if form[2]:
+        return impl.from_numpy(np.stack([array.T, array.T], -1)[..., 0].T)
+    return impl.from_numpy(array)
+
+
+def answer(op, form, ranks, *seed):
+    return np.asarray(ANSWERS[op](np.stack([values(form, r, *seed) for r in range(ranks)])))
+
+
+def check(actual, expected):
+    """Ranks compare for themselves, so that large tensors need not travel back."""
+    assert (actual.shape, actual.numpy().dtype) == (expected.shape, expected.dtype)
+    assert np.array_equal(actual.numpy(), expected), (actual, expected)
+
+
+def calling(async_op):
+    def call(collective, *args, **options):
+        work = collective(*args, **options, async_op=async_op)
+        assert (work.wait() and work.is_completed()) if async_op else work is None
+
+    return call
 
 
 @sizes
-def test_all_reduce_gives_every_rank_the_same_bits(on_ranks, transport, ranks):
+@all_reduces
+def test_all_reduce_and_the_bytes_that_it_sends(on_ranks, transport, algorithm, ranks):
+    cases = [(op, form) for op in ReduceOp for form in FORMS] + [(ReduceOp.AVG, LARGE)]
+    cases = [(op, form) for op, form in cases if op is not ReduceOp.AVG or form[1][0] == "f"]
+
     def work(rank):
-        tensors = [impl.tensor(contribution(rank, *form)) for form in FORMS]
-        for tensor in tensors:
-            dist.all_reduce(tensor)
-        return dist.get_backend(), dist.get_rank(), dist.get_world_size(), tensors
+        for number, (op, form) in enumerate(cases):
+            calling(number % 3 == 0)(dist.all_reduce, result := tensor(form, rank), op)
+            check(result, answer(op, form, ranks))
+        before = dist.ledger()["all_reduce"]
+        dist.all_reduce(rounded := impl.tensor(np.random.default_rng(rank).random(30, "f4")))
+        facts = dist.get_backend(), dist.get_rank(), dist.get_world_size()
+        return facts, rounded.tolist(), dist.ledger()["all_reduce"] - before
 
-    for rank, (*facts, tensors) in enumerate(on_ranks(ranks, work, transport=transport)):
-        assert facts == [transport if ranks > 1 else "none", rank, ranks]
-        for form, tensor in zip(FORMS, tensors, strict=True):
-            expected = functools.reduce(np.add, (contribution(r, *form) for r in range(ranks)))
-            np.testing.assert_array_equal(tensor.numpy(), expected, strict=True)
+    results = on_ranks(ranks, work, transport=transport, algorithm=algorithm)
+    facts, rounded, ledgers = zip(*results, strict=True)
+    assert list(facts) == [(transport if ranks > 1 else "none", r, ranks) for r in range(ranks)]
+    assert rounded == (rounded[0],) * ranks
 
-
-def test_every_reduction(on_ranks, transport):
-    def work(rank):
-        results = {op.name: impl.tensor([rank + 2.0, -rank]) for op in dist.ReduceOp}
-        for op in dist.ReduceOp:
-            dist.all_reduce(results[op.name], op)
-        return {name: tensor.tolist() for name, tensor in results.items()}
-
-    expected = {"SUM": [9, -3], "AVG": [3, -1], "PRODUCT": [24, 0], "MIN": [2, -2], "MAX": [4, 0]}
-    assert on_ranks(3, work, transport=transport) == [expected] * 3
+    size = 120
+    edges = {1: [0], 2: [1, 1], 3: [2, 1, 1], 5: [3, 1, 2, 1, 1]}[ranks]  # of the binomial tree
+    formulas = {
+        "direct": [2 * size * (ranks - 1) // ranks] * ranks,
+        "ring": [2 * size * (ranks - 1) // ranks] * ranks,
+        "tree": [size * count for count in edges],
+        "hub": [size * (ranks - 1), *[size] * (ranks - 1)],
+    }
+    formulas["auto"] = formulas["direct" if transport == "shm" else "tree" if ranks > 4 else "hub"]
+    assert [each.sent_bytes for each in ledgers] == formulas[algorithm]
+    assert {(x.calls, x.payload_bytes) for x in ledgers} == {(1, size) if ranks > 1 else (0, 0)}
 
 
 @sizes
-def test_broadcast_from_the_last_rank(on_ranks, transport, ranks):
+@transports
+def test_the_other_collectives(on_ranks, transport, ranks):
     def work(rank):
-        tensors = [impl.tensor(contribution(rank, *form)) for form in FORMS]
-        for tensor in tensors:
-            dist.broadcast(tensor, src=ranks - 1)
-        return tensors
+        everyone = range(ranks)
+        for number, form in enumerate([*FORMS, LARGE]):
+            root, call = number % ranks, calling(number % 2 == 1)
+            op = [ReduceOp.MAX, ReduceOp.SUM][form[1] != "?"] if number else ReduceOp.AVG
 
-    for tensors in on_ranks(ranks, work, transport=transport):
-        for form, tensor in zip(FORMS, tensors, strict=True):
-            np.testing.assert_array_equal(tensor.numpy(), contribution(ranks - 1, *form))
+            def blanks(form=form):
+                return [tensor(form, 99) for _ in everyone]
+
+            call(dist.broadcast, result := tensor(form, rank), root)
+            check(result, values(form, root))
+
+            call(dist.reduce, result := tensor(form, rank), root, op)
+            check(result, answer(op, form, ranks) if rank == root else values(form, rank))
+
+            results = blanks() if rank == root else []
+            call(dist.gather, tensor(form, rank), results or None, root)
+            call(dist.all_gather, gathered := blanks(), tensor(form, rank))
+            for peer, result in (*enumerate(results), *enumerate(gathered)):
+                check(result, values(form, peer))
+
+            parts = [tensor(form, rank, peer) for peer in everyone]
+            call(dist.scatter, result := tensor(form, 99), parts if rank == root else None, root)
+            check(result, values(form, root, rank))
+
+            call(dist.reduce_scatter, result := tensor(form, 99), parts, op)
+            check(result, answer(op, form, ranks, rank))
+
+            call(dist.all_to_all, parts, parts)  # in place, even
+            for peer in everyone:
+                check(parts[peer], values(form, peer, rank))
+            call(dist.barrier)
+        return "checked"
+
+    assert on_ranks(ranks, work, transport=transport) == ["checked"] * ranks
 
 
-def test_views_are_changed_in_place(on_ranks, transport):
+@transports
+def test_the_ledger_of_every_other_kind(on_ranks, transport):
     def work(rank):
-        matrix = impl.tensor([[1, 2, 3], [4, 5, 6]]) * (rank + 1)
-        dist.all_reduce(matrix[:, 0])
-        dist.broadcast(matrix.T[1:], src=1)
-        return matrix.tolist()
+        one, each = impl.ones(10), [impl.ones(10) for _ in range(3)]
+        dist.broadcast(one, 0)
+        dist.reduce(one, 0)
+        dist.gather(one, each if rank == 0 else None)
+        dist.scatter(one, each if rank == 0 else None)
+        dist.all_gather(each, one, async_op=True).wait()
+        dist.reduce_scatter(one, each)
+        dist.all_to_all(each, each)
+        dist.barrier()
+        dist.isend(one, (rank + 1) % 3).wait()
+        dist.recv(one)
+        return dist.ledger()
 
-    assert on_ranks(2, work, transport=transport) == [[[3, 4, 6], [12, 10, 12]]] * 2
+    ledgers = on_ranks(3, work, transport=transport)
+    assert [ledger.pop("all_reduce") for ledger in ledgers] == [dist.Traffic()] * 3
+    assert all(x.calls == 1 and x.seconds > 0 for ledger in ledgers for x in ledger.values())
+    assert {kind: [each[kind].sent_bytes for each in ledgers] for kind in ledgers[0]} == {
+        "broadcast": [80, 0, 0],
+        "reduce": [0, 40, 40],
+        "gather": [0, 40, 40],
+        "scatter": [80, 0, 0],
+        "all_gather": [80] * 3,
+        "reduce_scatter": [80] * 3,
+        "all_to_all": [80] * 3,
+        "barrier": [0] * 3,
+        "send": [40] * 3,
+        "recv": [0] * 3,
+    }
 
 
+@transports
+def test_uneven_parts(on_ranks, transport):
+    def work(rank):
+        gathered = [impl.zeros(peer) for peer in range(3)]
+        dist.all_gather(gathered, impl.full((rank,), rank + 0.5))
+        taken = [impl.zeros(peer + rank) for peer in range(3)]
+        dist.all_to_all(taken, [impl.full((peer + rank,), 10.0 * rank + peer) for peer in range(3)])
+        return [each.tolist() for each in gathered], [each.tolist() for each in taken]
+
+    for rank, (gathered, taken) in enumerate(on_ranks(3, work, transport=transport)):
+        assert gathered == [[], [1.5], [2.5, 2.5]]
+        assert taken == [[10 * peer + rank] * (peer + rank) for peer in range(3)]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+@transports
+def test_send_and_receive_round_a_ring(on_ranks, transport, ranks):
+    def work(rank):
+        right, left = (rank + 1) % ranks, (rank - 1) % ranks
+        for form in [*FORMS, LARGE]:
+            dist.send(tensor(form, rank), right)  # all at once, which must not deadlock
+            assert dist.recv(result := tensor(form, 99), left) == left
+            check(result, values(form, left))
+            works = [
+                dist.irecv(result := tensor(form, 99)),
+                dist.isend(tensor(form, rank, 1), right),
+            ]
+            assert all(each.wait() for each in works)
+            check(result, values(form, left, 1))
+        return "checked"
+
+    assert on_ranks(ranks, work, transport=transport) == ["checked"] * ranks
+
+
+@transports
+def test_messages_are_matched_by_tag_and_group_and_otherwise_keep_their_order(on_ranks, transport):
+    def work(rank):
+        other, got = dist.new_group([0, 1]), []
+        for value, (group, tag) in enumerate([(None, 7), (other, 7), (None, 0), (None, 7)]):
+            if rank == 0:
+                dist.send(impl.tensor(value), 1, group, tag)
+        dist.barrier()
+        for group, tag in [(None, 0), (other, 7), (None, 7), (None, 7)] * rank:
+            dist.recv(result := impl.tensor(-1), 0, group, tag)
+            got.append(result.item())
+        return got
+
+    assert on_ranks(2, work, transport=transport) == [[], [2, 1, 0, 3]]
+
+
+@transports
+def test_work_goes_on_while_its_rank_does_something_else(on_ranks, transport, tmp_path):
+    def work(rank):
+        large, total = tensor(LARGE, rank), impl.ones(3)
+        if rank == 0:
+            dist.isend(large, 1), dist.all_reduce(total, async_op=True)
+            while not (tmp_path / "arrived").exists():
+                time.sleep(0.01)
+        else:
+            receiving = dist.irecv(large, 0)
+            dist.all_reduce(total)
+            while not receiving.is_completed():
+                time.sleep(0.01)
+            (tmp_path / "arrived").touch()
+        dist.barrier()
+        check(large, values(LARGE, 0))
+        return total.tolist()
+
+    assert on_ranks(2, work, transport=transport) == [[2, 2, 2]] * 2
+
+
+@transports
+def test_groups_that_overlap_and_work_at_once(on_ranks, transport):
+    layout = [[0, 1], [2, 3], [3, 1, 4], [2]]
+
+    def work(rank):
+        groups = [dist.new_group(ranks) for ranks in layout]
+        mine = [each for each in groups if each != dist.GroupMember.NON_GROUP_MEMBER]
+        sums = [impl.tensor([10**rank] * 70_000) for _ in mine]
+        works = [
+            dist.all_reduce(x, group=g, async_op=True) for x, g in zip(sums, mine, strict=True)
+        ]
+        dist.all_reduce(everyone := impl.tensor(10**rank), group=dist.group.WORLD)
+        if rank in layout[2]:
+            dist.broadcast(last := impl.tensor(rank), 4, groups[2])
+            assert last.item() == dist.get_global_rank(groups[2], 2) == 4
+            assert dist.get_process_group_ranks(groups[2]) == [1, 3, 4]
+            assert dist.get_group_rank(groups[2], 3) == 1
+        else:
+            with pytest.warns(UserWarning, match="not in the group"):
+                assert dist.barrier(groups[2]) is None
+        assert all(each.wait() for each in works)
+        places = [(dist.get_rank(each), dist.get_world_size(each)) for each in groups]
+        return everyone.item(), [set(each.tolist()) for each in sums], places
+
+    totals, sums, places = zip(*on_ranks(5, work, transport=transport), strict=True)
+    assert totals == (11111,) * 5
+    assert sums == ([{11}], [{11}, {11010}], [{1100}, {100}], [{1100}, {11010}], [{11010}])
+    assert places[3] == [(-1, -1), (1, 2), (1, 3), (-1, -1)]
+
+
+@transports
 def test_no_rank_passes_a_barrier_early(on_ranks, transport, tmp_path):
     def work(rank):
         counts = []
@@ -82,39 +287,35 @@ def test_no_rank_passes_a_barrier_early(on_ranks, transport, tmp_path):
             counts.append(len(list(tmp_path.glob(f"{round}-*"))))
         return counts
 
-    assert on_ranks(4, work, transport=transport) == [[4] * 20] * 4
+    assert on_ranks(5, work, transport=transport) == [[5] * 20] * 5
 
 
+@transports
 def test_mixed_calls_back_to_back_do_not_overwrite_each_other(on_ranks, transport):
     def work(rank):
-        wrong = 0
-        for i in range(1500 if transport == "shm" else 40):
-            tensor = impl.ones(1 + i * 37 % 900, dtype=[impl.int32, impl.float64][i % 2]) * (
-                i + rank
-            )
-            dist.all_reduce(tensor) if i % 3 else dist.broadcast(tensor, i % 4)
-            wrong += (tensor != (4 * i + 6 if i % 3 else i + i % 4)).sum().item()
-        return wrong
+        from benchmarks.soak import mixed_calls
+
+        return mixed_calls(range(60 if transport == "dask" else 600))
 
     assert on_ranks(4, work, transport=transport) == [0] * 4
 
 
-@sizes
-def test_the_ledger_counts_payload_and_moved_bytes(on_ranks, transport, ranks):
+def test_a_collective_counts_as_a_change_for_autograd(on_ranks):
     def work(rank):
-        for _ in range(2):
-            dist.all_reduce(impl.ones(1001))
-        dist.broadcast(impl.ones(7, dtype=impl.float64), src=0)
-        dist.barrier()
-        return dist.ledger()
+        factor = impl.ones(1)
+        product = impl.ones(1, requires_grad=True) * factor
+        dist.all_reduce(factor)
+        product.backward()
 
-    ledgers = on_ranks(ranks, work, transport=transport)
-    for kind, calls, payload, trips in [
-        ("all_reduce", 2, 8008, 2),
-        ("broadcast", 1, 56, 1),
-        ("barrier", 1, 0, 0),
-    ]:
-        entries = [ledger[kind] for ledger in ledgers]
-        expected = (calls, payload) if ranks > 1 else (0, 0)
-        assert {(each.calls, each.payload_bytes) for each in entries} == {expected}
-        assert sum(each.sent_bytes for each in entries) == trips * (ranks - 1) * payload
+    with pytest.raises(dist.RankError, match="modified by an inplace operation"):
+        on_ranks(2, work)
+
+
+def test_direct_and_hub_combine_in_rank_order(on_ranks):
+    def work(rank):
+        dist.all_reduce(result := impl.tensor(np.random.default_rng(rank).random(99, "f4")))
+        return result.tolist()
+
+    parts = [np.random.default_rng(rank).random(99, "f4") for rank in range(5)]
+    for options in ({"algorithm": "direct"}, {"transport": "tcp", "algorithm": "hub"}):
+        assert on_ranks(5, work, **options)[0] == functools.reduce(np.add, parts).tolist()

@@ -1,15 +1,12 @@
 """A LocalCluster on loopback, set up for timing, that leaves no trace in the driver."""
 
 import logging
-import os
-import signal
 import sys
 import tempfile
 import threading
 import types
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing import resource_tracker
 from typing import Any
 
 import dask.config
@@ -17,6 +14,11 @@ import psutil
 from distributed import Client, LocalCluster, Nanny
 
 from impl.distributed.errors import DistributedError
+from impl.distributed.launcher.connecting import dask_logs_silenced
+from impl.distributed.launcher.crew import Crew
+from impl.distributed.launcher.machines import Machine
+from impl.distributed.launcher.process import environment_restored
+from impl.distributed.launcher.signals import interrupts_deferred
 
 _START_TIMEOUT_S = 120
 
@@ -59,14 +61,19 @@ class _OneLifeNanny(Nanny):
 class LocalWorkers:
     """Worker processes of one thread each, and a client that talks to them directly."""
 
+    borrowed = False
+
     def __init__(self, count: int) -> None:
         self._cleanup = ExitStack()
         self._nannies: list[Any] = []
+        self.machines = [Machine.here()] * count
         try:
-            with _starting, _interrupts_deferred(), _driver_isolated(), dask.config.set(_CONFIG):
-                self._start(count)
+            with _starting, interrupts_deferred(), _driver_isolated(), dask.config.set(_CONFIG):
+                client = self._start(count)
+            self.crew = Crew(client, self.addresses)
+            self.crew.claim(_START_TIMEOUT_S)
         except BaseException as error:
-            self.close(busy=True)
+            self._end(busy=True)
             if isinstance(error, Exception):
                 raise DistributedError(f"{count} local workers did not start: {error}") from error
             raise
@@ -74,9 +81,12 @@ class LocalWorkers:
     def all_alive(self) -> bool:
         return all(nanny.is_alive() for nanny in self._nannies)
 
-    def close(self, *, busy: bool) -> None:
+    def close(self) -> None:
+        self._end(busy=not self.crew.is_idle)
+
+    def _end(self, *, busy: bool) -> None:
         """End every process. A busy rank cannot be asked to stop, so it is killed with its own."""
-        with _interrupts_deferred():
+        with interrupts_deferred():
             for nanny in self._nannies if busy else ():
                 if nanny.is_alive():
                     nanny.close_gracefully()
@@ -84,8 +94,8 @@ class LocalWorkers:
             self._nannies = []
             self._cleanup.close()
 
-    def _start(self, count: int) -> None:
-        self._cleanup.enter_context(_dask_logs_silenced())
+    def _start(self, count: int) -> Client:
+        self._cleanup.enter_context(dask_logs_silenced())
         # Workers insist on a scratch folder but never spill, so it need not outlast their start.
         with (
             tempfile.TemporaryDirectory(prefix="rankwise-") as folder,
@@ -105,7 +115,7 @@ class LocalWorkers:
         self._cleanup.enter_context(cluster)
         self._nannies = list(cluster.workers.values())
         self.addresses: list[str] = [nanny.worker_address for nanny in self._nannies]
-        self.client = self._cleanup.enter_context(
+        return self._cleanup.enter_context(
             Client(cluster, set_as_default=False, direct_to_workers=True)
         )
 
@@ -119,61 +129,16 @@ def _kill_tree(pid: int) -> None:
 
 
 @contextmanager
-def _dask_logs_silenced() -> Iterator[None]:
-    """Failures reach the user as errors. `silence_logs` alone ends before the cluster does."""
-
-    def only_critical(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.CRITICAL
-
-    with ExitStack() as restore:
-        for handler in logging.getLogger("distributed").handlers:
-            handler.addFilter(only_critical)
-            restore.callback(handler.removeFilter, only_critical)
-        yield
-
-
-@contextmanager
 def _driver_isolated() -> Iterator[None]:
     """Keep the nannies' settings out of our environment, and our main script out of the workers.
 
     A worker would import the script again, which needs a `__main__` guard and costs its imports.
     Functions defined there travel by value anyway.
     """
-    environment, main = dict(os.environ), sys.modules["__main__"]
+    main = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:
-        yield
+        with environment_restored():
+            yield
     finally:
         sys.modules["__main__"] = main
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment)
-
-
-@contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Hold back fatal signals until the block ends: half a cluster cannot be cleaned up.
-
-    Processes started meanwhile inherit the blocked SIGINT and SIGHUP. So those, which a terminal
-    sends to all of them, reach the driver alone.
-    """
-    held: list[int] = []
-
-    def release() -> None:
-        if held:
-            signal.raise_signal(held[0])
-
-    with ExitStack() as restore:
-        restore.callback(release)
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(number) is not None:  # else it could not be put back
-                    handler = signal.signal(number, lambda number, _: held.append(number))
-                    restore.callback(signal.signal, number, handler)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
-        restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        # The process that removes Dask's semaphores must outlive a hang-up. Starting it unblocks
-        # SIGINT, so that comes second.
-        resource_tracker.ensure_running()
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        yield

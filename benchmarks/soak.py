@@ -1,0 +1,114 @@
+"""`make soak`: 100,000 mixed collectives per transport, watching answers, memory and descriptors."""
+
+import argparse
+import gc
+import random
+import sys
+import threading
+import time
+
+import psutil
+
+import impl
+import impl.distributed as dist
+
+_ROUNDS = 10  # memory is compared between the end of the second and of the last
+_ALLOWED_GROWTH_MB = 8
+_SIZES = (0, 1, 7, 100, 1000, 5000)
+
+
+def mixed_calls(numbers: range) -> int:
+    """One call for each number. Returns how many gave a wrong answer."""
+    ranks = dist.get_world_size()
+    groups = [None, dist.new_group(), dist.new_group(range(0, ranks, 2))]
+    wrong = 0
+    for number in numbers:
+        draw = random.Random(number)  # the same on every rank
+        group = draw.choices(groups, (5, 4, 1))[0]
+        if dist.get_rank(group) >= 0:
+            wrong += not _one_call(draw, group, number % 1000)
+    for group in groups[1:]:
+        dist.destroy_process_group(group)
+    return wrong
+
+
+def _one_call(draw: random.Random, group: dist.ProcessGroup | None, base: int) -> bool:
+    me, count = dist.get_rank(group), dist.get_world_size(group)
+    size = 300_000 if draw.random() < 0.002 else draw.choice(_SIZES)
+    dtype, root = draw.choice((impl.float32, impl.float64, impl.int32)), draw.randrange(count)
+    options = {"group": group, "async_op": draw.random() < 0.3}
+
+    def filled(value: int) -> impl.Tensor:
+        return impl.full((size,), base + value, dtype=dtype)
+
+    one, many = filled(me), [filled(10 * me + peer) for peer in range(count)]
+    everyone, at_root = range(count), many if me == root else None
+    results, expected = [one], [me]
+    match draw.randrange(10):
+        case 0 | 1:
+            work = dist.all_reduce(one, **options)
+            expected = [base * (count - 1) + sum(everyone)]
+        case 2:
+            work, expected = dist.broadcast(one, group_src=root, **options), [root]
+        case 3:
+            work = dist.reduce(one, op=dist.ReduceOp.MAX, group_dst=root, **options)
+            expected = [count - 1 if me == root else me]
+        case 4:
+            work = dist.gather(one, at_root, group_dst=root, **options)
+            results, expected = (many, list(everyone)) if at_root else ([], [])
+        case 5:
+            work = dist.scatter(one, at_root, group_src=root, **options)
+            expected = [10 * root + me]
+        case 6:
+            work, results, expected = dist.all_gather(many, one, **options), many, list(everyone)
+        case 7:
+            work = dist.reduce_scatter(one, many, dist.ReduceOp.MAX, **options)
+            expected = [10 * (count - 1) + me]
+        case 8 if count > 1:
+            work = dist.isend(filled(me), group=group, tag=base, group_dst=(me + 1) % count)
+            dist.recv(one, group=group, tag=base)
+            expected = [(me - 1) % count]
+        case _:
+            work, results = dist.all_to_all(many, many, **options), many
+            expected = [10 * peer + me for peer in everyone]
+    if work:
+        work.wait()
+    return all(x.equal(filled(value)) for x, value in zip(results, expected, strict=True))
+
+
+def _soak(rank: int, calls: int) -> tuple[int, float, int, int]:
+    """Wrong answers, and the growth in megabytes, descriptors and threads."""
+    process, wrong, marks = psutil.Process(), 0, []
+    for round in range(_ROUNDS):
+        wrong += mixed_calls(range(calls * round // _ROUNDS, calls * (round + 1) // _ROUNDS))
+        gc.collect()
+        time.sleep(0.1)  # for the threads of the destroyed groups to end
+        dist.barrier()
+        marks.append((process.memory_info().rss, process.num_fds(), threading.active_count()))
+    memory, descriptors, threads = (b - a for a, b in zip(marks[1], marks[-1], strict=True))
+    return wrong, memory / 1e6, descriptors, threads
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=100_000)
+    parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--transport", nargs="+", default=["shm", "tcp", "dask"])
+    options = parser.parse_args()
+    passed = True
+    for transport in options.transport:
+        started = time.perf_counter()
+        ranks = dist.spawn(_soak, (options.calls,), options.ranks, transport=transport)
+        wrong, memory, descriptors, threads = map(max, zip(*ranks, strict=True))
+        print(
+            f"{transport}: {options.calls} calls on {options.ranks} ranks in "
+            f"{time.perf_counter() - started:.0f} s, {wrong} wrong. Growth of the worst rank: "
+            f"{memory:.1f} MB, {descriptors} descriptors, {threads} threads.",
+            flush=True,
+        )
+        passed &= not wrong and memory < _ALLOWED_GROWTH_MB and max(descriptors, threads) <= 0
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

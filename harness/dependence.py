@@ -1,0 +1,39 @@
+"""Whether a model's result depends on the worker count, by more than rounding."""
+
+import numpy as np
+
+import impl
+from impl import nn
+from impl.backend import Array
+from impl.data.labelled import LabelledData
+
+_SAMPLES = 8
+
+
+def worker_dependence(model: nn.Module, data: LabelledData) -> str | None:
+    """The causes, found by what the model does in training, however it spells its layers."""
+    model.train()
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):  # its statistics are those of the global batch
+            module.eval().track_running_stats = True
+            size = module.num_features
+            module.running_mean, module.running_var = impl.zeros(size), impl.ones(size)
+
+    @impl.no_grad()
+    def first_output(rows: Array, seed: int) -> Array:
+        impl.manual_seed(seed)
+        inputs = data.standardise(data.train.inputs[rows % len(data.train.labels)])
+        return model(impl.from_numpy(inputs))[0].numpy()
+
+    rows = np.arange(_SAMPLES)
+    first = first_output(rows, 0)
+    others = {
+        "batch statistics": [first_output(np.minimum(rows, 1), 0)],  # the same sample, new company
+        "random masks": [first_output(rows, seed) for seed in range(1, _SAMPLES)],
+    }
+    causes = [
+        cause
+        for cause, outputs in others.items()
+        if not all(np.array_equal(first, each, equal_nan=True) for each in outputs)
+    ]
+    return " and ".join(causes) or None

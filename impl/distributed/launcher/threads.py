@@ -1,0 +1,48 @@
+"""A job on plain threads of this process, with no cluster: for trying code before it is sent."""
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from impl.distributed.launcher.job import Job, Plan, interrupt
+from impl.distributed.launcher.messages import Failure, Message, Returned
+from impl.distributed.launcher.watch import Watch
+
+R = TypeVar("R")
+
+
+def run_on_threads(function: Callable[[Job], R], world_size: int, timeout: float) -> list[R]:
+    """`timeout` bounds the whole job, too."""
+    plan = Plan(("127.0.0.1",) * world_size, timeout, threaded=True)
+    watch = Watch(world_size, lambda rank, cause: jobs[rank].abort(cause), patience=timeout)
+
+    def post(source: int, peer: int, content: bytes) -> Future[None]:
+        jobs[peer].deliver(source, content)
+        receipt: Future[None] = Future()
+        receipt.set_result(None)
+        return receipt
+
+    def tell(rank: int, message: Message) -> None:
+        watch.messages.put((rank, message))
+
+    def perform(job: Job) -> None:
+        try:
+            job.tell(Returned(function(job)))
+        except BaseException as error:
+            job.tell(Failure.of(job.rank, error))
+
+    jobs: list[Job] = [
+        Job(rank, plan, functools.partial(post, rank), functools.partial(tell, rank))
+        for rank in range(world_size)
+    ]
+    threads = [threading.Thread(target=perform, args=(job,), daemon=True) for job in jobs]
+    for thread in threads:
+        thread.start()
+    try:
+        return watch.results()
+    finally:
+        if not watch.all_ended:
+            for thread in filter(threading.Thread.is_alive, threads):
+                interrupt(thread)

@@ -1,0 +1,186 @@
+"""A group of ranks: its calls on raw arrays, numbered, kept in order and entered in the ledger."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from impl.backend import Array
+from impl.distributed import algorithms
+from impl.distributed.algorithms import Algorithm
+from impl.distributed.exchange import Exchange
+from impl.distributed.header import Header, call_site
+from impl.distributed.reduction import UFUNCS, ReduceOp
+from impl.distributed.routes import Arrays
+from impl.distributed.traffic import KINDS, Ledger
+from impl.distributed.wire import Wire
+from impl.distributed.work import OpenWork, Work
+
+if TYPE_CHECKING:
+    from impl.distributed.transports.direct import Direct
+
+Route = Callable[[Exchange, Arrays, Arrays], None]
+
+_NOTHING = np.empty(0, np.uint8)
+_PIECE_BYTES = 1 << 20  # per rank: what a built-in algorithm takes at once, to stay in the cache
+_NOTE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Station:
+    """What all the groups of one rank share."""
+
+    wire: Wire
+    algorithm: Algorithm | None = None  # None chooses by size
+    ledger: Ledger = field(default_factory=Ledger)
+    open_work: OpenWork = field(default_factory=OpenWork)
+
+
+class Collective(NamedTuple):
+    kind: str
+    arguments: str  # what all ranks must agree on
+    route: Route | None  # None for a barrier
+    inputs: int = 0  # how many of its arrays it only reads. It writes to the rest.
+    payload_bytes: int = 0
+    timeout: float | None = None
+
+
+class ProcessGroup:
+    """Made by `new_group`. In a group of one, collectives move nothing and count nothing."""
+
+    def __init__(self, station: Station, number: int, ranks: Sequence[int], timeout: float) -> None:
+        self._station, self._wire = station, station.wire
+        self._number, self._ranks, self._timeout = number, tuple(ranks), timeout
+        self._rank = self._ranks.index(self._wire.job.rank)
+        self._where = f" in group {number}" if number > 0 else ""
+        self._direct: Direct | None = None
+        self._sequence = 0
+        self._thread: ThreadPoolExecutor | None = None
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return len(self._ranks)
+
+    def __repr__(self) -> str:
+        return f"<ProcessGroup of ranks {list(self._ranks)}>"
+
+    def __deepcopy__(self, memo: object) -> "ProcessGroup":
+        return self  # a copy of a model talks to the same peers
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """It means nothing in another process, where None stands for the default group."""
+        return type(None), ()
+
+    def _run(self, collective: Collective, async_op: bool, *arrays: Array) -> Work | None:
+        started, waiter = time.perf_counter(), self._wire.waiter
+        self._sequence += 1
+        call = Header(self._sequence, *collective[:2], call_site() + self._where)
+        waiter.require_running(call)
+        key, timeout = (2 * self._number, 0), collective.timeout or self._timeout
+        exchange = Exchange(self._wire, self._ranks, self._rank, key, call, timeout)
+        if not async_op:
+            if waiter.background:
+                self._catch_up(call)
+            self._carry_out(collective, exchange, arrays)
+            self._enter(collective, 1, exchange._sent_bytes, started)
+            return None
+
+        self._thread = self._thread or ThreadPoolExecutor(1, "rankwise-group")
+        future = self._thread.submit(self._carry_out, collective, exchange, arrays)
+        waiter.background[self] = future
+
+        def finish(seconds: float) -> None:
+            resumed = time.perf_counter()
+            waiter.wait_for_thread(future, call, seconds)
+            future.result()
+            self._enter(collective, 0, exchange._sent_bytes, resumed)
+
+        self._enter(collective, 1, 0, started)
+        return Work(future.done, finish, self._station.open_work)
+
+    def _all_reduce(self, exchange: Exchange, _: Arrays, outputs: Arrays, op: ReduceOp) -> None:
+        array, ranks = outputs[0].reshape(-1), len(self._ranks)
+        if ranks == 1 or not len(array):
+            self._meet(exchange)
+            return
+        if self._direct:
+            self._direct.all_reduce(exchange, array, op)
+            return
+        chosen, transport = self._station.algorithm, self._wire.mailbox.transport.name
+        algorithm = chosen or algorithms.choose(transport, ranks, array.nbytes)
+        is_ours = not chosen or chosen in algorithms.BUILT_IN.values()
+        size = _PIECE_BYTES * ranks // array.itemsize if is_ours else len(array)
+        for start in range(0, len(array), size):
+            piece = array[start : start + size]
+            algorithm(exchange, piece, UFUNCS[op])
+            if op is ReduceOp.AVG:
+                piece /= ranks
+
+    def _share(self, kind: str, arguments: str, note: str = "") -> list[str]:
+        """Every rank's short note, for setting a group up. It is not in the ledger."""
+        notes = np.zeros(len(self._ranks), f"S{_NOTE_BYTES}")
+        notes[self._rank] = note.encode(errors="replace")
+
+        def route(exchange: Exchange, _: Arrays, outputs: Arrays) -> None:
+            self._meet(exchange, outputs[0])
+
+        self._run(Collective(kind, arguments, route), False, notes.view(np.uint8))
+        return [each.decode(errors="replace") for each in notes.tolist()]
+
+    def _catch_up(self, call: Header) -> None:
+        """Wait for this group's calls in the background."""
+        waiter = self._wire.waiter
+        if last := waiter.background.get(self):
+            waiter.wait_for_thread(last, call, math.inf)
+            del waiter.background[self]
+
+    def _close(self) -> None:
+        if self._thread:
+            self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread = self._direct = None
+
+    def _carry_out(self, collective: Collective, exchange: Exchange, arrays: Arrays) -> None:
+        job, call = self._wire.job, exchange._call
+        given = arrays[collective.inputs :]
+        try:
+            self._wire.waiter.require_running(call)
+            outputs = [np.asarray(each, order="C") for each in given]
+            inputs = [_apart(each, outputs) for each in arrays[: collective.inputs]]
+            # An all-reduce hears from every rank. Anything else could end without noticing that
+            # a peer is in another call.
+            if collective.kind in KINDS and collective.kind != "all_reduce":
+                self._meet(exchange)
+            if collective.route:
+                collective.route(exchange, inputs, outputs)
+        except BaseException as error:
+            if not job.aborted:
+                job.fail(f"{call.place}: rank {job.rank} raised {error!r} inside it.")
+            raise
+        for target, output in zip(given, outputs, strict=True):
+            if target is not output:
+                target[...] = output
+
+    def _meet(self, exchange: Exchange, notes: Array = _NOTHING) -> None:
+        """A small all-reduce: once it ends, every rank has arrived, with the same header."""
+        if self._direct:
+            self._direct.all_reduce(exchange, notes, ReduceOp.SUM)
+        elif len(self._ranks) > 1:
+            (algorithms.swap if len(self._ranks) == 2 else algorithms.tree)(exchange, notes, np.add)
+
+    def _enter(self, collective: Collective, calls: int, sent: int, started: float) -> None:
+        kind = collective.kind
+        if len(self._ranks) > 1 and kind in KINDS:
+            self._station.ledger.enter(kind, calls, calls * collective.payload_bytes, sent, started)
+
+
+def _apart(array: Array, outputs: Arrays) -> Array:
+    """Contiguous, and safe from being overwritten before it is sent."""
+    if any(np.may_share_memory(array, each) for each in outputs):
+        return array.copy()
+    return np.asarray(array, order="C")

@@ -1,0 +1,116 @@
+"""A socket between every two ranks. It is not encrypted."""
+
+import hmac
+import select
+import selectors
+import socket
+import struct
+import time
+from collections.abc import Collection, Sequence
+
+CONNECT_S = 5
+_HELLO = struct.Struct("<32sI")  # the job's token, and the rank that connects
+_MAX_STRANGERS = 64
+
+
+class TcpTransport:
+    """Listens on a free port of the worker's own address, and only until its peers are in."""
+
+    name = "tcp"
+    spin_s = 0.002
+
+    def __init__(self, rank: int, hosts: Sequence[str], token: bytes) -> None:
+        self._rank, self._hosts, self._token = rank, hosts, token
+        self._sockets: dict[int, socket.socket] = {}
+        family, _, _, _, address = socket.getaddrinfo(hosts[rank], 0, type=socket.SOCK_STREAM)[0]
+        self._listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        self.port: int = self._listener.getsockname()[1]
+
+    def connect(self, ports: Sequence[int]) -> None:
+        """To each lower rank. Its listener queues the connection, so this waits for no one."""
+        for peer in range(self._rank):
+            host, port = self._hosts[peer], ports[peer]
+            try:
+                self._adopt(peer, socket.create_connection((host, port), CONNECT_S))
+                self._sockets[peer].sendall(_HELLO.pack(self._token, self._rank))
+            except OSError as error:
+                raise OSError(f"no connection to rank {peer} at {host}:{port}: {error}") from None
+
+    def accept(self) -> None:
+        """The higher ranks, which have all connected. Whoever lacks the token is dropped."""
+        deadline = time.monotonic() + CONNECT_S
+        greetings: dict[socket.socket, bytes] = {}  # so far, oldest connection first
+        self._listener.setblocking(False)
+        try:
+            while len(self._sockets) < len(self._hosts) - 1:
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"a peer's connection to port {self.port} did not arrive")
+                with selectors.DefaultSelector() as selector:
+                    for each in (self._listener, *greetings):
+                        selector.register(each, selectors.EVENT_READ)
+                    ready = {key.fileobj for key, _ in selector.select(0.1)}
+                for connection in [each for each in greetings if each in ready]:
+                    self._hear_greeting(connection, greetings)
+                if self._listener in ready:
+                    self._admit(greetings)
+        finally:
+            for each in (self._listener, *greetings):
+                each.close()
+
+    def write(self, peer: int, parts: Sequence[memoryview]) -> int:
+        try:
+            return self._sockets[peer].sendmsg(parts)
+        except BlockingIOError:
+            return 0
+
+    def read(self, peer: int, into: memoryview) -> int:
+        try:
+            count = self._sockets[peer].recv_into(into)
+        except BlockingIOError:
+            return 0
+        if not count:
+            raise ConnectionError("the other end closed it")
+        return count
+
+    def sleep(self, waited: float, senders: Collection[int], receivers: Collection[int]) -> None:
+        poller = select.poll()
+        for peer in {*senders, *receivers}:
+            events = select.POLLIN * (peer in senders) | select.POLLOUT * (peer in receivers)
+            poller.register(self._sockets[peer], events)
+        poller.poll(5)
+
+    def close(self) -> None:
+        for each in (self._listener, *self._sockets.values()):
+            each.close()
+
+    def _admit(self, greetings: dict[socket.socket, bytes]) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):  # it has gone again
+            return
+        greetings[connection] = b""
+        if len(greetings) > _MAX_STRANGERS:  # a peer greets at once, so the oldest is none
+            greetings.pop(oldest := next(iter(greetings)))
+            oldest.close()
+
+    def _hear_greeting(
+        self, connection: socket.socket, greetings: dict[socket.socket, bytes]
+    ) -> None:
+        try:
+            more = connection.recv(_HELLO.size - len(greetings[connection]))
+        except OSError:
+            more = b""
+        greetings[connection] += more
+        if more and len(greetings[connection]) < _HELLO.size:
+            return
+        token, peer = _HELLO.unpack(greetings.pop(connection).ljust(_HELLO.size, b"\xff"))
+        is_expected = self._rank < peer < len(self._hosts) and peer not in self._sockets
+        if is_expected and hmac.compare_digest(token, self._token):
+            self._adopt(peer, connection)
+        else:
+            connection.close()
+
+    def _adopt(self, peer: int, connection: socket.socket) -> None:
+        self._sockets[peer] = connection
+        connection.setblocking(False)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

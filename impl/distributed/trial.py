@@ -1,0 +1,87 @@
+"""Trying a user's all-reduce algorithm on threads, before any worker depends on it."""
+
+import functools
+import itertools
+import re
+
+import numpy as np
+
+from impl.backend import Array
+from impl.distributed.algorithms import Algorithm
+from impl.distributed.errors import RankError
+from impl.distributed.header import FRAMEWORK
+from impl.distributed.launcher.job import Job
+from impl.distributed.launcher.threads import run_on_threads
+from impl.distributed.process_group import Collective
+from impl.distributed.reduction import UFUNCS, ReduceOp
+from impl.distributed.world import joined
+
+_WORLD_SIZES = (2, 3, 5, 7)
+_TIMEOUT_S = 30
+_KINDS = (
+    ("float32", ReduceOp.SUM),
+    ("int64", ReduceOp.MAX),
+    ("float64", ReduceOp.PRODUCT),
+    ("uint8", ReduceOp.MIN),
+)
+
+_Case = tuple[int, str, ReduceOp]
+
+
+class AlgorithmError(ValueError):
+    """The algorithm is no all-reduce."""
+
+    @property
+    def summary(self) -> str:
+        """In one line: of a traceback, only the innermost place outside the framework."""
+        first, *rest = str(self).splitlines()
+        places = re.findall(r'File "(.+)", line (\d+)', "\n".join(rest))
+        theirs = [f" ({file}:{line})" for file, line in places if not file.startswith(FRAMEWORK)]
+        return "".join([first, *theirs[-1:]])
+
+
+def try_algorithm(algorithm: Algorithm, name: str, world_size: int) -> None:
+    """At the size that it will run at, and at the sizes and lengths that such code gets wrong."""
+    for ranks in sorted({*_WORLD_SIZES, max(2, world_size)}):
+        lengths = (1, ranks - 1, ranks, ranks + 1, 3 * ranks + 2, 1009)
+        cases = [(length, *_KINDS[0]) for length in lengths]
+        cases += [(length, *kind) for length, kind in zip(lengths[3:], _KINDS[1:], strict=True)]
+        for case in cases:
+            if fault := _fault(algorithm, ranks, case):
+                length, dtype, op = case
+                raise AlgorithmError(
+                    f"algorithm {name} failed its check on {ranks} ranks, for the {op.value} of "
+                    f"{length} {dtype} value{'s' * (length > 1)}: {fault}"
+                )
+
+
+def _fault(algorithm: Algorithm, ranks: int, case: _Case) -> str | None:
+    try:
+        results = run_on_threads(functools.partial(_reduce, algorithm, case), ranks, _TIMEOUT_S)
+    except RankError as error:
+        return str(error)
+    expected = functools.reduce(UFUNCS[case[2]], (_values(rank, case) for rank in range(ranks)))
+    for rank, result in enumerate(results):
+        for index in np.flatnonzero(~np.isclose(result, expected, rtol=1e-5, atol=0)):
+            return f"rank {rank} ends with {result[index]} at index {index}, not {expected[index]}."
+    for (rank, first), (_, second) in itertools.pairwise(enumerate(results)):
+        if first.tobytes() != second.tobytes():
+            return (
+                f"ranks {rank} and {rank + 1} round differently, so replicas would drift apart. "
+                "Combine the values in the same order on every rank."
+            )
+    return None
+
+
+def _reduce(algorithm: Algorithm, case: _Case, job: Job) -> Array:
+    array = _values(job.rank, case)
+    with joined(job, "dask", algorithm) as world:
+        route = functools.partial(world.default._all_reduce, op=case[2])
+        world.default._run(Collective("all_reduce", "the test values", route), False, array)
+    return array
+
+
+def _values(rank: int, case: _Case) -> Array:
+    length, dtype, _ = case
+    low, high = (0.5, 2) if dtype.startswith("float") else (1, 250)
+    return np.random.default_rng(rank).uniform(low, high, length).astype(dtype)

@@ -1,0 +1,97 @@
+"""All that a rank has of `impl.distributed`: its connection and its groups. Per thread."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from impl.distributed import algorithms, rendezvous
+from impl.distributed.algorithms import Algorithm
+from impl.distributed.errors import DistributedError
+from impl.distributed.header import Header
+from impl.distributed.launcher.job import Job
+from impl.distributed.process_group import ProcessGroup, Station
+
+ALGORITHMS = ("auto", "direct", *algorithms.BUILT_IN)
+
+
+class World:
+    def __init__(self, job: Job, transport: str, algorithm: str | Algorithm) -> None:
+        self._algorithm = algorithm
+        if algorithm == "direct":
+            transport = "shm"
+        wire = rendezvous.connect(job, transport)
+        chosen = algorithms.BUILT_IN.get(algorithm) if isinstance(algorithm, str) else algorithm
+        self.job, self.station = job, Station(wire, chosen)
+        self.backend = wire.mailbox.transport.name if job.world_size > 1 else "none"
+        self.groups: set[ProcessGroup] = set()  # those not destroyed
+        self.is_initialized = True
+        self.groups_made = 0
+        try:
+            self.default = self.add_group(range(job.world_size), job.plan.timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def add_group(self, ranks: Sequence[int], timeout: float) -> ProcessGroup:
+        """Called by those ranks."""
+        group = ProcessGroup(self.station, self.groups_made, ranks, timeout)
+        self.groups.add(group)
+        if self.backend == "shm" and len(ranks) > 1 and self._algorithm in ("auto", "direct"):
+            try:
+                rendezvous.open_direct(group)
+            except rendezvous.UnavailableError as error:
+                if self._algorithm == "direct":
+                    cause = f"algorithm direct: {error}. Make room, or use the algorithm auto."
+                    raise self.job.fail(cause) from None
+        return group
+
+    def remove_group(self, group: ProcessGroup, call: Header) -> None:
+        group._catch_up(call)
+        group._close()
+        self.groups.remove(group)
+
+    def leave(self) -> None:
+        wire, call = self.station.wire, Header(0, "a wait", "nothing", "the rank's end")
+        for group in self.groups:
+            group._catch_up(call)
+        self.station.open_work.settle()
+        wire.take_leave()
+        if not self.job.aborted:
+            self.station.open_work.settle()
+            wire.require_all_received()
+
+    def close(self) -> None:
+        self.station.wire.close()
+        for group in self.groups:
+            group._close()
+
+
+class _Current(threading.local):
+    world: World | None = None
+
+
+current = _Current()
+
+
+@contextmanager
+def joined(job: Job, transport: str, algorithm: str | Algorithm = "auto") -> Iterator[World]:
+    """Join the job's other ranks for the length of the block."""
+    world = current.world = World(job, transport, algorithm)
+    try:
+        yield world
+        world.leave()
+    finally:
+        current.world = None
+        world.close()
+
+
+def initialized_world() -> World:
+    world = current.world
+    if world is None:
+        raise DistributedError(
+            "there is no process group on this thread. Call this inside dist.spawn's function, or "
+            "in a script that python -m impl.distributed.run started."
+        )
+    if not world.is_initialized:
+        raise DistributedError("there is no process group yet. Call init_process_group first.")
+    return world

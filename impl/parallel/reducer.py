@@ -1,0 +1,129 @@
+"""Averaging a model's gradients over a group, bucket by bucket."""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import impl.distributed as dist
+from impl import dtypes
+from impl.autograd import engine
+from impl.autograd.flat import FlatGradients
+from impl.autograd.tensor import Tensor
+from impl.creation import tensor
+
+
+class Reducer:
+    """Averages when a backward pass that it expects has reached the parameters.
+
+    With `overlap`, a bucket sets off as soon as its gradients are complete. Buckets always go in
+    the same order, so it does not matter if that moment differs between ranks.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        group: dist.ProcessGroup,
+        bucket_bytes: float,
+        *,
+        allow_unused: bool,
+        overlap: bool,
+    ) -> None:
+        self._leaves = {name: parameter._as_leaf() for name, parameter in parameters.items()}
+        self._group, self._allow_unused = group, allow_unused
+        # Backward reaches the last layers first.
+        last_first = reversed(list(parameters.values()))
+        self._buckets = [FlatGradients(each) for each in buckets(last_first, bucket_bytes)]
+        self._expecting = False
+        self._started: list[dist.Work | None] = []  # of this pass, by bucket
+        self._ready = [0] * len(self._buckets)  # gradients, by bucket
+
+        reducer = weakref.ref(self)  # the parameters outlive their wrapper
+
+        def backward_ended() -> None:
+            if (alive := reducer()) and alive._expecting:
+                alive._finish()
+
+        def gradient_ready(bucket: int) -> None:
+            if (alive := reducer()) and alive._expecting:
+                alive._start_complete_buckets(bucket)
+
+        self._backward_ended = backward_ended
+        for number, bucket in enumerate(self._buckets):
+            for leaf in bucket.leaves:
+                leaf.after_backward = (backward_ended,)
+                engine.when_ready.pop(leaf, None)
+                if overlap and len(self._buckets) > 1:
+                    engine.when_ready[leaf] = functools.partial(gradient_ready, number)
+
+    def expect_backward(self, outputs: Iterable[Tensor]) -> None:
+        """The next pass counts, and so does any later one through these outputs."""
+        self.stand_down()
+        self._expect()
+        for each in outputs:
+            if node := each.grad_fn:
+                node.after_backward += (self._expect, self._backward_ended)
+
+    def stand_down(self) -> None:
+        self._expecting = False
+        if self._started or any(self._ready):  # a pass has raised halfway
+            self._wait()
+
+    def _expect(self) -> None:
+        self._expecting = True
+
+    def _start_complete_buckets(self, grown: int) -> None:
+        self._ready[grown] += 1
+        for number in range(len(self._started), len(self._buckets) - 1):
+            if self._ready[number] < len(self._buckets[number].leaves):
+                break
+            self._start(self._buckets[number], async_op=True)
+
+    def _start(self, bucket: FlatGradients, async_op: bool) -> None:
+        work = dist.all_reduce(bucket.gather(), dist.ReduceOp.AVG, self._group, async_op)
+        self._started.append(work)
+
+    def _finish(self) -> None:
+        self._expecting = False
+        unused = [name for name, leaf in self._leaves.items() if leaf.grad is None]
+        if unused and not self._allow_unused:
+            raise RuntimeError(
+                f"DistributedDataParallel: no gradient reached {', '.join(unused)} on rank "
+                f"{dist.get_rank()}. Use every parameter in each step, freeze it, or pass "
+                "find_unused_parameters=True."
+            )
+        for bucket in self._buckets[len(self._started) :]:
+            self._start(bucket, async_op=False)
+        self._wait()
+        if self._allow_unused:
+            self._adopt_gradients_of_peers()
+
+    def _wait(self) -> None:
+        started, self._started, self._ready = self._started, [], [0] * len(self._buckets)
+        for bucket, work in zip(self._buckets, started, strict=False):
+            if work:
+                work.wait()
+            bucket.scatter()
+
+    def _adopt_gradients_of_peers(self) -> None:
+        """A parameter that no rank has used keeps no gradient, so the optimiser skips it."""
+        places = [pair for each in self._buckets for pair in each.places()]
+        used = tensor([leaf.grad is not None for leaf, _ in places])
+        dist.all_reduce(used, dist.ReduceOp.MAX, self._group)
+        for (leaf, place), is_used in zip(places, used.tolist(), strict=True):
+            if is_used and leaf.grad is None:
+                leaf.receive(place, owned=True)
+
+
+def buckets(tensors: Iterable[Tensor], limit_bytes: float) -> list[list[Tensor]]:
+    """Runs of one element type. A tensor over the limit is a bucket of its own."""
+    full: list[list[Tensor]] = []
+    filling: defaultdict[dtypes.dtype, list[Tensor]] = defaultdict(list)
+    sizes: defaultdict[dtypes.dtype, int] = defaultdict(int)
+    for each in tensors:
+        if filling[each.dtype] and sizes[each.dtype] + each._array.nbytes > limit_bytes:
+            full.append(filling.pop(each.dtype))
+            del sizes[each.dtype]
+        filling[each.dtype].append(each)
+        sizes[each.dtype] += each._array.nbytes
+    return [*full, *filling.values()]

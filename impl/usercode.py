@@ -1,0 +1,189 @@
+"""Users' Python files as text that travels, so that workers need no shared disk.
+
+The text is read once. So every run gets the same code, whatever happens to the files meanwhile.
+"""
+
+import ast
+import hashlib
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+_MAIN = "rankwise_user_file"  # not the file's own name, which an installed module may have
+_OURS = ("impl", "harness", "reference_torch")  # a checkout may lie beside the user's files
+
+_importing = threading.RLock()
+
+
+class Source(NamedTuple):
+    module: str
+    path: str
+    text: bytes | None  # None for a folder that has no __init__.py
+
+    @property
+    def is_package(self) -> bool:
+        return self.text is None or Path(self.path).name == "__init__.py"
+
+
+@dataclass(frozen=True)
+class UserCode:
+    """A file, with the user's own modules that it imports."""
+
+    function: str
+    sources: tuple[Source, ...]
+
+    @classmethod
+    def read(cls, file: Path, function: str = "") -> Self:
+        file = file.resolve()
+        sources = {_MAIN: Source(_MAIN, str(file), file.read_bytes())}
+        _add_imports(sources, _MAIN, [file.parent, Path.cwd()])
+        return cls(function, tuple(sources[name] for name in sorted(sources)))
+
+    @property
+    def digest(self) -> str:
+        texts = [(each.module, each.text) for each in self.sources]
+        return hashlib.sha256(repr(texts).encode()).hexdigest()
+
+    def load(self) -> Callable[..., Any]:
+        """Run the file afresh, and return its function."""
+        with _importing:
+            offer(self.sources)
+            sys.modules.pop(_MAIN, None)
+            function = getattr(importlib.import_module(_MAIN), self.function, None)
+        if not callable(function):
+            raise AttributeError(f"the file has no function {self.function}")
+        return function
+
+    def run_as_main(self, arguments: list[str]) -> None:
+        """As `python FILE ARGUMENTS` would."""
+        (main,) = (each for each in self.sources if each.module == _MAIN)
+        offer(self.sources)
+        module, before = types.ModuleType("__main__"), (sys.modules["__main__"], sys.argv, sys.path)
+        module.__loader__ = loader = _Importer((main._replace(module="__main__"),))
+        sys.modules["__main__"], sys.argv = module, [main.path, *arguments]
+        sys.path = [str(Path(main.path).parent), *sys.path]
+        try:
+            loader.exec_module(module)
+        finally:
+            sys.modules["__main__"], sys.argv, sys.path = before
+
+
+def own_modules() -> tuple[Source, ...]:
+    """This program's modules that are not installed: those loaded, and those that they import."""
+    loaded = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
+    files = {name: Path(each["__file__"]) for name, each in loaded.items() if each.get("__file__")}
+    foreign = {name.partition(".")[0] for name, file in files.items() if _is_library(file)}
+    sources = {}
+    for name, file in files.items():
+        is_text = isinstance(loaded[name].get("__loader__"), SourceFileLoader)
+        if is_text and name.partition(".")[0] not in (*foreign, *_OURS):
+            with suppress(OSError):
+                sources[name] = Source(name, str(file), file.read_bytes())
+    folders = [files["__main__"].parent, Path.cwd()] if "__main__" in files else [Path.cwd()]
+    for name in list(sources):
+        with suppress(SyntaxError, ValueError, ImportError, OSError):  # changed since it was loaded
+            _add_imports(sources, name, folders)
+        while name := name.rpartition(".")[0]:
+            sources.setdefault(name, Source(name, name, None))
+    return tuple(each for name, each in sources.items() if not name.endswith("_main__"))
+
+
+def offer(sources: tuple[Source, ...]) -> None:
+    """Let `import` find these. They take the place of other texts offered under their names."""
+    with _importing:
+        importer = next((each for each in sys.meta_path if isinstance(each, _Importer)), None)
+        if importer is None:
+            sys.meta_path.insert(0, importer := _Importer(()))
+        if any(importer.sources.get(each.module, each) != each for each in sources):
+            for each in sources:  # all of them, since each may hold on to another
+                _forget(each.module)
+        importer.sources |= {each.module: each for each in sources}
+
+
+@contextmanager
+def forgotten_afterwards() -> Iterator[None]:
+    """Leave nothing of what was offered in this process."""
+    try:
+        yield
+    finally:
+        with _importing:
+            for importer in [each for each in sys.meta_path if isinstance(each, _Importer)]:
+                sys.meta_path.remove(importer)
+                for name in importer.sources:
+                    _forget(name)
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, sources: tuple[Source, ...]) -> None:
+        self.sources = {each.module: each for each in sources}
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if source := self.sources.get(fullname):
+            return ModuleSpec(fullname, self, origin=source.path, is_package=source.is_package)
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        _, module.__file__, text = self.sources[module.__name__]
+        exec(compile(text or b"", module.__file__, "exec", dont_inherit=True), vars(module))
+
+    def get_source(self, fullname: str) -> str:
+        """For tracebacks, where the file itself is not on this machine."""
+        return importlib.util.decode_source(self.sources[fullname].text or b"")
+
+
+def _forget(name: str) -> None:
+    if isinstance(getattr(sys.modules.get(name), "__loader__", None), _Importer):
+        del sys.modules[name]
+
+
+def _add_imports(sources: dict[str, Source], first: str, folders: list[Path]) -> None:
+    unread = [first]
+    while unread:
+        for name in _imports(sources[unread.pop()]) - sources.keys():
+            if found := _find(name, folders):
+                sources[name] = found
+                unread.append(name)
+
+
+def _imports(source: Source) -> set[str]:
+    """Every name that its import statements could mean as a module, with the packages above."""
+    package = source.module if source.is_package else source.module.rpartition(".")[0]
+    names = []
+    for node in ast.walk(ast.parse(source.text or b"", source.path)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{base}.{alias.name}" for alias in node.names]
+    return {name.rsplit(".", cut)[0] for name in names for cut in range(name.count(".") + 1)}
+
+
+def _find(module: str, folders: list[Path]) -> Source | None:
+    """A module of one of the folders, unless an installed one has its name."""
+    stems = [each.joinpath(*module.split(".")) for each in folders]
+    files = [x for stem in stems for x in (stem / "__init__.py", stem.with_name(f"{stem.name}.py"))]
+    path = next((each for each in (*files, *stems) if each.exists()), None)
+    if path is None or _is_installed(module.partition(".")[0], folders):
+        return None
+    return Source(module, str(path), None if path in stems else path.read_bytes())
+
+
+def _is_installed(name: str, folders: list[Path]) -> bool:
+    elsewhere = [each for each in sys.path if Path(each).resolve() not in folders]
+    return name in (*_OURS, *sys.stdlib_module_names) or bool(PathFinder.find_spec(name, elsewhere))
+
+
+def _is_library(file: Path) -> bool:
+    """Installed, or compiled and so of no use as text."""
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+    return is_installed or file.suffix != ".py" or file.is_relative_to(sysconfig.get_path("stdlib"))
