@@ -1,4 +1,4 @@
-"""`make soak`: 100,000 mixed collectives per transport, watching answers, memory and descriptors."""
+"""`make soak`: 100,000 mixed calls per transport, watching answers, memory and descriptors."""
 
 import argparse
 import gc

@@ -59,17 +59,15 @@ def started(folder, *, tls=False, host="127.0.0.1", prefix=()):
 
 
 @contextmanager
-def of_threads(count, **options):
+def of_threads(count):
     with (
         LocalCluster(
             n_workers=count,
             threads_per_worker=1,
             processes=False,
-            host="127.0.0.1",
-            protocol="inproc://",
+            worker_dashboard_address="127.0.0.1:0",
             dashboard_address="127.0.0.1:0",
             memory_limit=0,
-            **options,
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):

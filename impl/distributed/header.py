@@ -39,9 +39,8 @@ class Header(NamedTuple):
     @classmethod
     def decode(cls, encoded: bytes) -> Self:
         sequence, _, text = _LAYOUT.unpack(encoded)
-        kind, site, arguments = f"{text.rstrip(bytes(1)).decode(errors='replace')}\n\n".split("\n")[
-            :3
-        ]
+        kind, _, rest = text.rstrip(b"\0").decode(errors="replace").partition("\n")
+        site, _, arguments = rest.partition("\n")
         return cls(sequence, kind, arguments, site)
 
     def describe(self, beside: "Header | None" = None) -> str:

@@ -1,6 +1,6 @@
 """Connecting ranks. Dask joins them first, and over it they agree on anything faster."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any, TypeVar
 
@@ -28,9 +28,7 @@ def connect(job: Job, transport: str) -> Wire:
     dask = Wire(job, DaskTransport(job))
     if transport == "dask" or job.world_size == 1:
         return dask
-    # Loading kernels may take longer than the job's own calls are allowed to.
-    timeout = max(job.plan.timeout, DEFAULT_TIMEOUT_S)
-    group = ProcessGroup(Station(dask), _SET_UP, range(job.world_size), timeout)
+    group = _for_set_up(dask, 0, range(job.world_size))
     if transport != "auto":
         try:
             return Wire(job, _OPENERS[transport](group))
@@ -47,8 +45,18 @@ def open_direct(group: ProcessGroup) -> None:
     """Give a group on `shm` slots of its own."""
     from impl.distributed.transports import direct  # loads Numba
 
-    segment = _map_together(group, f"group{group._number}", direct.layout(group.size()))
+    builders = _for_set_up(group._wire, group._number, group._ranks)
+    segment = _map_together(builders, f"group{group._number}", direct.layout(group.size()))
     group._direct = direct.Direct(segment)
+
+
+def _for_set_up(wire: Wire, number: int, ranks: Sequence[int]) -> ProcessGroup:
+    """A group apart from group `number`, whose calls are then counted from the user's first.
+
+    Loading kernels may take longer than the job's own calls are allowed to.
+    """
+    timeout = max(wire.job.plan.timeout, DEFAULT_TIMEOUT_S)
+    return ProcessGroup(Station(wire), -1 - number, ranks, timeout)
 
 
 def _open_shm(group: ProcessGroup) -> Transport:
@@ -97,7 +105,6 @@ def _together(group: ProcessGroup, step: Callable[[], T]) -> T:
 
 
 _KIND = "init_process_group"
-_SET_UP = -1  # the number of the group that does this, which no other has
 _OPENERS = {"shm": _open_shm, "tcp": _open_tcp}
 _REMEDIES = {
     "shm": "It needs all ranks on one host, and room in /dev/shm. Or use the transport auto.",

@@ -13,7 +13,7 @@ SWEEP = (EXPERIMENTS / "dp_sweep.yaml").read_text()
 
 def test_the_bundled_experiments_are_valid():
     cells = {path.stem: len(read_experiment(path).cells) for path in EXPERIMENTS.glob("*.yaml")}
-    assert cells == {"cnn": 6, "dp_sweep": 18, "quick": 4}
+    assert cells == {"cnn": 6, "dp_sweep": 18, "quick": 4, "transports": 26}
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,10 @@ BAD_FILES = {
     "lr_schedule.warmup_steps: 3": '1: "warmup_steps" needs a schedule. Give lr_schedule too',
     "target_accuracy: 95": "1: target_accuracy cannot be 95. Give a fraction",
     "train_samples: 60001": "1: train_samples cannot be 60001. Give all, or",
-    "transport: tcp": '1: transport cannot be "tcp". Give auto, shm or dask.',
+    "transport: udp": '1: transport cannot be "udp". Give auto, shm, tcp or dask.',
+    "algorithm: star": '1: algorithm cannot be "star". Give auto, direct, ring, tree, hub or',
+    "algorithm: mine.py": '1: algorithm "mine.py" names no function. Write FILE.py:function.',
+    "transport: tcp\nalgorithm: direct": "2: algorithm direct needs the transport shm, not tcp.",
     "name: ../elsewhere": '1: name cannot be "../elsewhere". Give a folder name',
     "repeats: 6000": " that is 12000 runs. Sweep 10000 or fewer",
     "": "1: the file cannot be empty. Give lines such as",

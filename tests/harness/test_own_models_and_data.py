@@ -17,6 +17,7 @@ from harness.ranks import probing
 from harness.ranks.trainee import advance, open_trainee
 from harness.report.comparison import compare
 from harness.report.pages import write_report
+from harness.report.table import comparison_table
 from impl.usercode import UserCode
 
 ROOT = Path(__file__).parents[2]
@@ -245,3 +246,43 @@ def test_the_cnn_reaches_its_accuracy_in_time(workers, overrides, target, epochs
     flags = [*overrides, f"epochs={epochs}", "workers=2"]
     settings = read_experiment(ROOT / "experiments" / "cnn.yaml", flags).cells[0]
     assert workers.run(work, settings) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause", "statuses"),
+    [
+        ("Identity()", None, ["ok", "ok"]),
+        ("BatchNorm1d(10)", "batch statistics", ["ok", "ok"]),
+        ("Dropout()", "random masks", ["ok", "ok"]),
+        ("SyncBatchNorm(10)", None, ["ok", "skipped"]),
+    ],
+)
+def test_a_result_that_depends_on_the_worker_count_is_marked(sweep, layer, cause, statuses):
+    layers = f"fw.nn.Flatten(), fw.nn.Linear(784, 10), fw.nn.{layer}"
+    Path("m.py").write_text(f"build = lambda fw, *_: fw.nn.Sequential({layers})")
+    results = sweep("model=m.py:build", "workers=2", "epochs=1", "train_samples=128")
+    assert results.runs["status"].tolist() == statuses
+    assert set(results.runs["depends_on_workers"].fillna("")) == {cause or ""}
+    table = comparison_table(compare(results))
+    assert any("^" in cell for cell in table.rows[0]) == bool(cause)
+    assert any(f"worker count, through {cause}." in note for note in table.notes) == bool(cause)
+
+
+def test_an_algorithm_of_ones_own_is_swept_like_ours(sweep):
+    results = sweep("transport=tcp", f"algorithm=[hub, {ROOT}/examples/butterfly.py:butterfly]")
+    runs = results.runs[results.runs["framework"] == "impl"]
+    assert runs["parity"].tolist() == ["pass"] * 2
+    sent = runs["sent_mb_per_epoch"] / runs["allreduce_mb_per_epoch"]
+    assert sent.tolist() == pytest.approx([4, 4])
+    table = comparison_table(compare(results))
+    assert [row[table.headings.index("algorithm")][-9:] for row in table.rows] == [
+        "hub",
+        "butterfly",
+    ]
+
+
+def test_a_wrong_algorithm_is_bad_input(read):
+    Path("a.py").write_text("def f(exchange, array, combine):\n    exchange.send(5, array)")
+    message = r'^sweep.yaml:1: algorithm "a.py:f" failed its check.* no peer 5 \(.*a.py:2\)$'
+    with pytest.raises(InputError, match=message):
+        read("algorithm: a.py:f")

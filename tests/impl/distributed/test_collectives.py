@@ -197,7 +197,8 @@ def test_send_and_receive_round_a_ring(on_ranks, transport, ranks):
         right, left = (rank + 1) % ranks, (rank - 1) % ranks
         for form in [*FORMS, LARGE]:
             dist.send(tensor(form, rank), right)  # all at once, which must not deadlock
-            assert dist.recv(result := tensor(form, 99), left) == left
+            result = tensor(form, 99)
+            assert dist.recv(result, left) == left
             check(result, values(form, left))
             works = [
                 dist.irecv(result := tensor(form, 99)),

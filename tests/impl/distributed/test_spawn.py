@@ -55,11 +55,13 @@ def test_workers_end_in_good_order_after_a_job(tmp_path):
     ("arguments", "error", "message"),
     [
         ({"nprocs": 0}, ValueError, "nprocs"),
-        ({"transport": "gloo"}, ValueError, "auto, shm, dask"),
+        ({"transport": "gloo"}, ValueError, "auto, shm, tcp, dask"),
         ({"timeout": 0}, ValueError, "timeout"),
         ({"args": 3}, TypeError, "tuple"),
         ({"args": (threading.Lock(),)}, TypeError, "cannot be sent"),
-        ({"client": "a client"}, NotImplementedError, "client"),
+        ({"client": "tcp://127.0.0.1:8786"}, TypeError, "must be a distributed.Client"),
+        ({"algorithm": "butterfly"}, ValueError, "ring, tree, hub or FILE.py:function"),
+        ({"algorithm": "direct", "transport": "tcp"}, ValueError, "needs the transport shm"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, error, message):

@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ def seeded_mlp(seed):
     return models.mlp((13,), 5, (11, 6))
 
 
-@pytest.mark.parametrize("transport", ["shm", "dask"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "dask"])
 @pytest.mark.parametrize("ranks", [1, 2, 3, 7])
 def test_gradients_and_weights_equal_one_torch_process(on_ranks, ranks, transport):
     """42 divides evenly, 23 does not, and 2 and 1 leave ranks with no sample."""
@@ -149,3 +150,107 @@ def test_each_step_starts_from_rank_0s_buffers_also_after_a_change_of_type(on_ra
         return seen
 
     assert on_ranks(2, work) == [[(4, 1), (2, 1)], [(6, 1), (4, 1)]]
+
+
+def deep(fw):
+    """Five buckets at a cap of 0, of which the middle layer is used only if `x` is positive."""
+
+    class Net(fw.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.maybe = fw.nn.Linear(3, 4), fw.nn.Linear(4, 4, bias=False)
+            self.last = fw.nn.Linear(4, 2)
+
+        def forward(self, x):
+            hidden = self.first(x).tanh()
+            return self.last(self.maybe(hidden) if x.sum().item() > 0 else hidden).square().sum()
+
+    return Net()
+
+
+def seeded_deep():
+    impl.manual_seed(0)
+    return deep(impl)
+
+
+def gradients(model):
+    return [p.grad if p.grad is None else p.grad.clone() for p in model.parameters()]
+
+
+def assert_gradients_of(values, actual, ranks):
+    """They must be those of one torch process on all the `values`, averaged over the ranks."""
+    model = deep(torch)
+    model.load_state_dict(torch_state(seeded_deep()))
+    (sum(model(torch.full((2, 3), value)) for value in values) / ranks).backward()
+    for ours, theirs in zip(actual, gradients(model), strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None:
+            assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "dask"])
+def test_buckets_and_no_sync(on_ranks, transport, overlap):
+    def work(rank):
+        with mock.patch("impl.parallel.data_parallel.spans_hosts", return_value=overlap):
+            model = DistributedDataParallel(seeded_deep(), bucket_cap_mb=0)
+        with model.no_sync():
+            model(impl.full((2, 3), rank + 0.5)).backward()
+        calls = [dist.ledger()["all_reduce"].calls]
+        x = impl.full((2, 3), rank + 0.25, requires_grad=True)
+        model.module.first.weight.register_hook(
+            lambda _: calls.append(dist.ledger()["all_reduce"].calls)
+        )
+        model(x).backward()
+        return gradients(model), [*calls, dist.ledger()["all_reduce"].calls]
+
+    for actual, (unsynced, midway, in_all) in on_ranks(3, work, transport=transport):
+        assert (unsynced, midway >= 3, in_all) == (0, overlap, 5)
+        assert_gradients_of([r + part for r in range(3) for part in (0.5, 0.25)], actual, 3)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_parameters_that_some_ranks_or_all_leave_unused(on_ranks, overlap):
+    steps = [(0.5, -0.25, -1.0), (-0.5, -0.25, -1.0), (0.5, 0.25, 1.0)]
+
+    def work(rank):
+        with mock.patch("impl.parallel.data_parallel.spans_hosts", return_value=overlap):
+            model = DistributedDataParallel(
+                seeded_deep(), bucket_cap_mb=0, find_unused_parameters=True
+            )
+        seen = []
+        for values in steps:
+            model.zero_grad()
+            model(impl.full((2, 3), values[rank])).backward()
+            seen.append(gradients(model))
+        return seen
+
+    for seen in on_ranks(3, work):
+        for values, actual in zip(steps, seen, strict=True):
+            assert_gradients_of(values, actual, 3)
+
+
+def test_a_parameter_can_be_frozen_and_thawed_between_steps(on_ranks):
+    def work(rank):
+        model, seen = DistributedDataParallel(nn.Linear(1, 1)), []
+        for frozen in (False, True, False):
+            model.zero_grad()
+            model.module.weight.requires_grad_(not frozen)
+            model(impl.full((1, 1), 2.0 * rank)).backward()
+            seen.append([None if each is None else each.item() for each in gradients(model)])
+        return seen
+
+    assert on_ranks(2, work) == [[[1, 1], [None, 1], [1, 1]]] * 2
+
+
+def test_replicas_in_a_group_of_their_own(on_ranks):
+    def work(rank):
+        group = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+        layer = nn.Linear(1, 1, bias=False)
+        nn.init.constant_(layer.weight, rank)
+        DistributedDataParallel(layer, process_group=group)(
+            impl.full((1, 1), 10.0**rank)
+        ).backward()
+        return layer.weight.item(), layer.weight.grad.item()
+
+    assert on_ranks(4, work) == [(0, 50.5), (1, 505)] * 2

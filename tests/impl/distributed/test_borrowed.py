@@ -1,0 +1,218 @@
+"""Jobs on clusters that somebody else has started."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import psutil
+import pytest
+from threadpoolctl import threadpool_info
+
+import impl
+import impl.distributed as dist
+from impl.distributed.launcher import borrowed
+from impl.distributed.launcher.pool import Pool
+from tests import clusters
+
+
+def total_and_transport(rank):
+    dist.all_reduce(total := impl.tensor(rank + 1))
+    return total.item(), dist.get_backend()
+
+
+def traces(dask_worker):
+    return {
+        "process": os.getpid(),
+        "actors": list(dask_worker.state.actors),
+        "holder": getattr(dask_worker, "rankwise_holder", None),
+        "environment": dict(os.environ),
+        "streams": (type(sys.stdout), type(sys.stderr)),
+        "importers": len(sys.meta_path),
+        "threads": {each["num_threads"] for each in threadpool_info()},
+    }
+
+
+def is_free(client):
+    workers = client.run(traces).values()
+    return not any(each["actors"] or each["holder"] for each in workers)
+
+
+@pytest.fixture
+def user(cluster):
+    """The cluster's client. Afterwards the cluster must be free, and run an ordinary task."""
+    yield cluster.user
+    cluster.user.wait_for_workers(3, timeout=120)
+    clusters.eventually(lambda: is_free(cluster.user))
+    for worker in cluster.user.nthreads():
+        assert cluster.user.submit(abs, -3, workers=[worker], pure=False).result(60) == 3
+
+
+def test_auto_keeps_to_one_host_if_it_can_and_to_tls_if_it_cannot(user):
+    assert dist.spawn(total_and_transport, (), 2, user) == [(3, "shm")] * 2
+    assert dist.spawn(total_and_transport, (), 3, user) == [(6, "dask")] * 3
+    with pytest.warns(UserWarning, match="tcp is not encrypted"):
+        assert dist.spawn(total_and_transport, (), 3, user, "tcp") == [(6, "tcp")] * 3
+
+
+def test_a_cluster_is_left_as_it_was_found(user):
+    dist.spawn(total_and_transport, (), 3, user)  # libraries set variables when they load
+    clusters.eventually(lambda: is_free(user))
+    before = user.run(traces)
+    with pytest.raises(dist.RankError, match="Rank 1 raised ZeroDivisionError"):
+        dist.spawn(lambda rank: dist.barrier() if rank != 1 else 1 / 0, (), 3, user)
+    clusters.eventually(lambda: is_free(user))
+    assert user.run(traces) == before
+
+
+def test_what_ranks_print_reaches_the_driver(user, capsys):
+    def work(rank):
+        print("rank", rank)
+        print("no end of line", end="", file=sys.stderr)
+
+    dist.spawn(work, (), 2, user)
+    out, err = capsys.readouterr()
+    assert (sorted(out.splitlines()), err) == (["rank 0", "rank 1"], "no end of line" * 2)
+
+
+def test_a_programs_own_modules_travel_and_are_forgotten(user, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_work.py").write_text("def work(rank):\n import my_base\n return my_base.x")
+    for value in (1, 22):
+        (tmp_path / "my_base.py").write_text(f"x = {value}")
+        assert dist.spawn(__import__("my_work").work, (), 2, user) == [value] * 2
+    del sys.modules["my_work"]
+    assert not any(user.run(lambda: {"my_work", "my_base"} & sys.modules.keys()).values())
+
+
+def test_two_jobs_share_a_cluster_and_a_third_learns_who_holds_it(user, tmp_path):
+    def hold(rank, name):
+        (tmp_path / name).touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.05)
+        return os.getpid()
+
+    with ThreadPoolExecutor(3) as jobs:
+        try:
+            first = jobs.submit(dist.spawn, hold, ("first",), 2, user)
+            second = jobs.submit(dist.spawn, hold, ("second",), 1, user)
+            clusters.eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+            assert user.submit(abs, -3, pure=False).result(60) == 3
+            patient = jobs.submit(dist.spawn, total_and_transport, (), 3, user)
+            held = f"after 1 s 0 of 3 are free.* is held by .+@.+ .process {os.getpid()}, "
+            with pytest.raises(dist.DistributedError, match=held):
+                dist.spawn(print, (), 1, user, timeout=1)
+        finally:
+            (tmp_path / "go").touch()
+    assert len({*first.result(), *second.result()}) == 3
+    assert patient.result() == [(6, "dask")] * 3
+
+
+def test_too_few_workers(user):
+    with pytest.raises(dist.DistributedError, match=r"needs 4 workers.* the cluster has 3"):
+        dist.spawn(print, (), 4, user, timeout=0.1)
+
+
+def test_a_package_that_is_missing_or_different_is_named(user, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("numpy", "nonesuch"):
+        (folder := tmp_path / f"{name}-1.0.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+    message = r"\(like 2 more\) has numpy [\d.]+, not 1.0 and has no nonesuch"
+    with pytest.raises(dist.DistributedError, match=message):
+        Pool(1, user, borrowed.Needs(("numpy", "nonesuch"))).start(timeout=0.1)
+
+
+@pytest.fixture
+def witnessed(user, tmp_path):
+    """Rank 1 meets its fate. Gives the driver's error and those of ranks 0 and the last."""
+
+    def run(fate, ranks, transport, seconds=60):
+        def work(rank):
+            dist.barrier()
+            dist.init_process_group(timeout=timedelta(seconds=seconds))
+            if rank == 1:
+                (tmp_path / "pid").write_text(str(os.getpid()))
+                fate()
+            try:
+                dist.all_reduce(impl.ones(5))
+            except dist.CollectiveError as error:
+                (tmp_path / f"rank {rank}").write_text(str(error))
+                raise
+
+        with pytest.raises(dist.RankError) as caught:
+            dist.spawn(work, (), ranks, user, transport)
+        assert caught.value.rank == 1
+        others = [tmp_path / f"rank {rank}" for rank in range(ranks) if rank != 1]
+        return [str(caught.value), *(each.read_text() for each in others)]
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:the cluster uses TLS")
+@pytest.mark.parametrize(("transport", "ranks"), [("shm", 2), ("tcp", 3), ("dask", 3)])
+def test_a_killed_rank_is_named_to_all(witnessed, transport, ranks):
+    for error in witnessed(lambda: os.kill(os.getpid(), signal.SIGKILL), ranks, transport):
+        assert "Rank 1 died: its worker at tls://127.0.0.1:" in error
+
+
+def test_a_frozen_rank_is_named_at_the_deadline(witnessed, tmp_path):
+    try:
+        errors = witnessed(lambda: os.kill(os.getpid(), signal.SIGSTOP), 3, "dask", seconds=1.5)
+    finally:
+        psutil.Process(int((tmp_path / "pid").read_text())).resume()
+    for error in errors:
+        assert "Rank 1 kept the others waiting" in error
+
+
+def test_a_rank_that_computes_for_ever_is_stopped_once_its_driver_is_killed(
+    user, cluster, tmp_path
+):
+    (tmp_path / "spin.py").write_text("print('spinning')\nwhile True: pass")
+    command = [sys.executable, "-m", "impl.distributed.run", *cluster.flags, tmp_path / "spin.py"]
+    workers = user.run(os.getpid)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as driver:
+        try:
+            assert driver.stdout.readline() == "spinning\n"
+            assert not is_free(user)
+        finally:
+            driver.kill()
+    clusters.eventually(lambda: is_free(user))
+    assert user.run(os.getpid) == workers
+
+
+def test_ranks_may_be_threads_and_keep_their_own_state(threads):
+    def work(rank):
+        impl.manual_seed(rank % 2)
+        with impl.set_grad_enabled(rank == 0):
+            dist.barrier()
+            return impl.is_grad_enabled(), impl.rand(1).item(), total_and_transport(rank)
+
+    for transport in ("shm", "tcp", "dask"):
+        modes, draws, totals = zip(*dist.spawn(work, (), 3, threads, transport), strict=True)
+        assert modes == (True, False, False)
+        assert draws[0] == draws[2] != draws[1]
+        assert totals == ((6, transport),) * 3
+
+
+def test_it_works_where_an_event_loop_runs_as_in_a_notebook(threads):
+    async def cell():
+        return dist.spawn(total_and_transport, (), 2, threads)
+
+    assert asyncio.run(cell()) == [(3, "shm")] * 2
+
+
+def test_a_scheduler_does_not_take_a_job_for_idleness(monkeypatch):
+    monkeypatch.setattr(borrowed, "_STAY_AWAKE_S", 0.05)
+    with clusters.of_threads(1) as client:
+        scheduler = client.cluster.scheduler
+        with Pool(1, client) as pool:
+            pool.start()
+            transitions = scheduler.transition_counter  # what its idle timeout goes by
+            clusters.eventually(lambda: scheduler.transition_counter > transitions + 10)
+        clusters.eventually(lambda: not scheduler.tasks)
