@@ -39,7 +39,7 @@ BAD_FILES = {
     "epochs: 1\nbatchsize: 8": '2: unknown setting "batchsize". Did you mean "batch_size"?',
     "sweep:\n  seed: [1]\n  worker: [1]": '3: unknown setting "worker". Did you mean "workers"?',
     "lr: 0.1": '1: unknown setting "lr". Did you mean "optimizer.lr"?',
-    "compile: true": '1: unknown setting "compile". Use one of batch_size, dataset,',
+    "compile: true": '1: unknown setting "compile". Use one of algorithm, batch_size,',
     "optimizer:\n  name: sgd\n  momentun: 1": '3: unknown sgd option "momentun". Did you mean',
     "optimizer: adam\noptimizer.momentum: 1": '2: unknown adam option "momentum". Use one of',
     "seed: 1\nepochs: 1\nseed: 2": '3: "seed" is given twice, first at sweep.yaml:1. Keep one',

@@ -262,7 +262,7 @@ def test_a_result_that_depends_on_the_worker_count_is_marked(sweep, layer, cause
     Path("m.py").write_text(f"build = lambda fw, *_: fw.nn.Sequential({layers})")
     results = sweep("model=m.py:build", "workers=2", "epochs=1", "train_samples=128")
     assert results.runs["status"].tolist() == statuses
-    assert set(results.runs["depends_on_workers"].fillna("")) == {cause or ""}
+    assert set(results.runs["depends_on_workers"].dropna()) == {cause} - {None}
     table = comparison_table(compare(results))
     assert any("^" in cell for cell in table.rows[0]) == bool(cause)
     assert any(f"worker count, through {cause}." in note for note in table.notes) == bool(cause)

@@ -32,7 +32,7 @@ def test_both_frameworks_train_alike_and_are_measured_alike(sweep, tmp_path, mni
     assert runs["allreduce_mb_per_epoch"].tolist() == pytest.approx([payload] * 3)
     assert ours["sent_mb_per_epoch"].tolist() == pytest.approx([4 * payload] * 2)
     assert runs.loc[1, ["transport", "sent_mb_per_epoch", "compute_s"]].isna().all()
-    assert not ours.drop(columns="error").isna().any(axis=None)
+    assert not ours.drop(columns=["error", "depends_on_workers"]).isna().any(axis=None)
 
     inputs = torch.from_numpy(mnist.standardise(mnist.test.inputs))
     for run in runs.itertuples():
