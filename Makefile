@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: sweep test lint bench bench-gloo soak
+.PHONY: sweep test lint bench bench-gloo soak faults
 
 sweep: .venv/installed
 	$(BIN)/python -m harness.run experiments/dp_sweep.yaml
@@ -25,6 +25,9 @@ bench-gloo: .venv/installed
 
 soak: .venv/installed
 	$(BIN)/python -m benchmarks.soak
+
+faults: .venv/installed
+	$(BIN)/python -m benchmarks.faults
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

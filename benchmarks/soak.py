@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import os
 import random
 import sys
 import threading
@@ -13,7 +14,7 @@ import impl
 import impl.distributed as dist
 
 _ROUNDS = 10  # memory is compared between the end of the second and of the last
-_ALLOWED_GROWTH_MB = 8
+_ALLOWED_GROWTH_MB = 2
 _SIZES = (0, 1, 7, 100, 1000, 5000)
 
 
@@ -95,6 +96,8 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--transport", nargs="+", default=["shm", "tcp", "dask"])
     options = parser.parse_args()
+    # Our workers' allocator keeps what is freed, which would hide a leak or look like one.
+    os.environ.update(MALLOC_TRIM_THRESHOLD_="65536", MALLOC_MMAP_THRESHOLD_="131072")
     passed = True
     for transport in options.transport:
         started = time.perf_counter()

@@ -14,17 +14,16 @@ from harness.provenance import describe_environment
 from harness.report.comparison import compare
 from harness.report.pages import write_report
 from harness.report.terminal import print_table
-from harness.results import ResultsWriter, claim, read_results
+from harness.results import ResultsWriter, read_results
 from harness.sweep import Sweep
 from harness.workers import Workers
 from impl.distributed.launcher.connecting import is_encrypted
 
 
 def conduct(
-    experiment: Experiment, folder: Path, command: str, started: float, client: Any = None
+    experiment: Experiment, folder: Path, command: str, started: float, client: Any, fresh: bool
 ) -> int:
     """Returns the exit status. `started` is the command's start, by `time.perf_counter`."""
-    claim(folder)
     groups = plan(experiment)
     console = Console(markup=False, highlight=False, emoji=False)
     count = max(cell.workers for cell in experiment.cells)
@@ -38,7 +37,7 @@ def conduct(
             if client and is_encrypted(client.scheduler.address):
                 _warn_of_clear_traffic(experiment)
             environment = describe_environment(experiment, workers.machines if client else None)
-            writer = ResultsWriter(folder, experiment, environment, command)
+            writer = ResultsWriter(folder, experiment, environment, command, fresh=fresh)
             sweep = Sweep(workers, writer, progress)
             sweep.run(groups)
     except KeyboardInterrupt:
@@ -51,8 +50,7 @@ def conduct(
     comparison = compare(read_results(folder))
     report = write_report(comparison, folder)
     records = writer.records.values()
-    total_s = time.perf_counter() - started
-    training_s = sum(record.total_time_s or 0 for record in records)
+    total_s, training_s = time.perf_counter() - started, sweep.training_s
     console.print(
         f"\nTook {total_s:.0f} s: training {training_s:.0f} s, parity {sweep.parity_s:.0f} s, "
         f"start-up and report {total_s - training_s - sweep.parity_s:.0f} s.\n",

@@ -54,13 +54,20 @@ class Progress:
         if not self._console.is_terminal:
             self._say(f"  {text}")
 
-    def end(self, record: RunRecord) -> None:
+    def resume(self, steps: int) -> None:
+        self._say(f"  {self._title}: going on from step {steps}")
+
+    def worker_lost(self, error: Exception) -> None:
+        self._say(f"  {self._title}: {str(error).splitlines()[0]} Trying again.")
+
+    def end(self, record: RunRecord, *, is_earlier: bool = False) -> None:
         self._done += 1
+        earlier = " (finished earlier)" * is_earlier
         if record.status == "ok":
             outcome = f"{record.test_accuracy:.2%}, {record.epoch_time_s:.3f} s per epoch"
         else:
             outcome = f"{record.status}. {record.error}"
-        self._say(f"[{self._done}/{self._total}] {self._title}: {outcome}")
+        self._say(f"[{self._done}/{self._total}] {self._title}: {outcome}{earlier}")
 
     def begin_parity(self, settings: Settings) -> None:
         self._title = f"parity {self._label(settings)}".strip()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from statistics import fmean, median
 from typing import Literal
 
@@ -42,12 +43,19 @@ class RunRecord:
     communication_s: float | None = None
     cpu_percent: float | None = None
     peak_rss_mb: float | None = None
-    parity: str = "unchecked"
+    parity: Literal["pass", "fail", "unchecked"] = "unchecked"
     parity_error: float | None = None
     parity_detail: str = "the sweep stopped before the check"
     transport_used: str | None = None
     oversubscribed: bool | None = None
     depends_on_workers: str | None = None
+    restarts: int = 0
+    invocation: str | None = None
+
+    @property
+    def is_final(self) -> bool:
+        """Whether doing the run again would come to the same."""
+        return self.status in ("ok", "diverged")
 
 
 def summarise(
@@ -65,7 +73,7 @@ def summarise(
         )
         for each in by_epoch
     ]
-    elapsed = [max(each) for each in zip(*(rank.elapsed_s for rank in ranks), strict=True)]
+    elapsed = list(accumulate(max(x.seconds + x.evaluation_s for x in each) for each in by_epoch))
     record = RunRecord(
         "ok",
         test_accuracy=epochs[-1].test_accuracy,
@@ -73,9 +81,9 @@ def summarise(
         train_loss=epochs[-1].train_loss,
         epoch_time_s=median(each.epoch_time_s for each in epochs),
         total_time_s=elapsed[-1],
-        startup_s=wall_s - elapsed[-1],
+        startup_s=wall_s - max(rank.wall_s for rank in ranks),
         allreduce_mb_per_epoch=median(each.allreduce_mb for each in epochs),
-        cpu_percent=max((100 * x.cpu_s / x.elapsed_s[-1] for x in ranks if x.cpu_s), default=None),
+        cpu_percent=max((100 * x.cpu_s / x.wall_s for x in ranks if x.cpu_s), default=None),
         peak_rss_mb=max((x.peak_rss_bytes / _MB for x in ranks if x.peak_rss_bytes), default=None),
         transport_used=ranks[0].transport,
     )
@@ -84,11 +92,10 @@ def summarise(
             record.epochs_to_target, record.time_to_target_s = epoch.epoch, seconds
             break
 
-    everything = [epoch for rank in ranks for epoch in rank.epochs]
-    if everything[0].sent_bytes is not None:
-        record.sent_mb_per_epoch = sum(e.sent_bytes or 0 for e in everything) / len(epochs) / _MB
-        record.communication_s = fmean(e.communication_s or 0 for e in everything)
-        record.compute_s = fmean(e.seconds for e in everything) - record.communication_s
+    if (ours := ranks[0].epochs)[0].sent_bytes is not None:
+        record.sent_mb_per_epoch = fmean(each.sent_bytes or 0 for each in ours) / _MB
+        record.communication_s = fmean(each.communication_s or 0 for each in ours)
+        record.compute_s = fmean(each.compute_s or 0 for each in ours)
 
     if not math.isfinite(epochs[-1].train_loss):
         record.status = "diverged"

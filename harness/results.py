@@ -3,23 +3,27 @@
 import csv
 import io
 import json
+import os
+import secrets
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-import impl
 from harness.errors import InputError
-from harness.experiment.plan import Run
+from harness.experiment.plan import Run, plan
 from harness.experiment.reading import Experiment
+from harness.experiment.settings import UNSET
 from harness.provenance import run_id
 from harness.ranks.trainee import Arrays
 from harness.records import EpochRecord, RunRecord
-from impl.files import write_atomically
+from harness.run_folder import RunFolder
+from impl.files import FolderInUseError, held, write_atomically
 
 FORMAT_VERSION = 1
 _MANIFEST = "settings.json"
@@ -43,84 +47,137 @@ class Results:
 def read_results(folder: Path) -> Results:
     manifest = json.loads((folder / _MANIFEST).read_bytes())
     # A data set may be named 2024 or NA.
+    texts = dict.fromkeys(("dataset", *UNSET), str)
     runs = pd.read_csv(
-        folder / "runs.csv", dtype={"dataset": str}, keep_default_na=False, na_values=["", "nan"]
+        folder / "runs.csv",
+        dtype=texts,
+        keep_default_na=False,
+        na_values=["", "nan"],
     )
     return Results(manifest, runs, pd.read_csv(folder / "epochs.csv"))
 
 
 class ResultsWriter:
+    """It starts with the runs of the plan that an earlier command has finished, unless `fresh`."""
+
     def __init__(
-        self, folder: Path, experiment: Experiment, environment: dict[str, Any], command: str
+        self,
+        folder: Path,
+        experiment: Experiment,
+        environment: dict[str, Any],
+        command: str,
+        *,
+        fresh: bool = False,
     ) -> None:
-        claim(folder)
         self.folder = folder
         self.records: dict[Run, RunRecord] = {}
         self._epochs: dict[Run, list[EpochRecord]] = {}
-        self._ids: dict[Run, str] = {}
-        self._environment = environment
+        self._ids = {run: run_id(run, environment) for group in plan(experiment) for run in group}
         cells = [cell.columns() for cell in experiment.cells]
         names = list(dict.fromkeys(name for cell in cells for name in cell))
         # Options follow their setting, whichever cell first had them.
         self._setting_columns = sorted(names, key=lambda name: names.index(name.split(".")[0]))
+        started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
+        self._invocation = f"{started} {secrets.token_hex(3)}"
         self._manifest = {
             "format_version": FORMAT_VERSION,
             "name": experiment.name,
             "command": command,
-            "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+            "started": started,
             **environment,
             "repeats": experiment.repeats,
             "settings": cells,
         }
+        self._has_begun = False
+        if fresh:
+            _set_aside(folder)
+        for run in self._ids:
+            if fresh:
+                self.run_folder(run).forget()
+            elif finished := self.run_folder(run).read():
+                self.records[run], self._epochs[run] = finished
+        if self.records:
+            self.write_tables()
+
+    def run_folder(self, run: Run) -> RunFolder:
+        return RunFolder(self.folder / "runs" / self._ids[run])
 
     def add(
-        self, run: Run, record: RunRecord, epochs: list[EpochRecord], weights: Arrays | None
+        self,
+        run: Run,
+        record: RunRecord,
+        epochs: list[EpochRecord],
+        weights: Arrays | None,
+        *,
+        is_resumed: bool = False,
     ) -> None:
-        if not self.records:
-            _set_aside(self.folder)
-            write_atomically(self.folder / _MANIFEST, json.dumps(self._manifest, indent=2).encode())
-        self._ids[run] = run_id(run, self._environment)
+        record.invocation = self._invocation + " and earlier" * is_resumed
         if weights is not None:
-            run_folder = self.folder / "runs" / self._ids[run]
-            run_folder.mkdir(parents=True, exist_ok=True)
-            tensors = {name: impl.from_numpy(array) for name, array in weights.items()}
-            impl.save(tensors, run_folder / "model.safetensors")
+            self.run_folder(run).write_weights(weights)
         self.records[run], self._epochs[run] = record, epochs
+        self.update([run])
+
+    def update(self, runs: Iterable[Run]) -> None:
+        """Write their records as they now are."""
+        for run in runs:
+            if self.records[run].is_final:
+                self.run_folder(run).finish(self.records[run], self._epochs[run])
         self.write_tables()
 
     def write_tables(self) -> None:
+        if not self._has_begun:
+            if not _listed_ids(self.folder) <= set(self._ids.values()):
+                _set_aside(self.folder)
+            write_atomically(self.folder / _MANIFEST, json.dumps(self._manifest, indent=2).encode())
+            self._has_begun = True
+        runs = [run for run in self._ids if run in self.records]
         _write_csv(
             self.folder / "epochs.csv",
             ["run_id", *(field.name for field in fields(EpochRecord))],
-            (
-                {"run_id": self._ids[run], **asdict(epoch)}
-                for run, epochs in self._epochs.items()
-                for epoch in epochs
-            ),
+            ({"run_id": self._ids[run], **asdict(x)} for run in runs for x in self._epochs[run]),
         )
         _write_csv(
             self.folder / "runs.csv",
             ["run_id", *self._setting_columns, "repeat", *(f.name for f in fields(RunRecord))],
             (
                 {"run_id": self._ids[run], **run.settings.columns(), "repeat": run.repeat}
-                | asdict(record)
-                for run, record in self.records.items()
+                | asdict(self.records[run])
+                for run in runs
             ),
         )
 
 
-def claim(folder: Path) -> None:
-    """Make sure that the folder can be written, and that doing so touches nobody else's files."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(str(folder), f"{error.strerror}. Give --out a writable folder.") from None
-    present = [name for name in _WRITTEN if (folder / name).exists()]
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Hold a folder that can be written without touching anybody else's files."""
+    present = [name for name in _WRITTEN if os.path.lexists(folder / name)]
     if present and not _is_ours(folder):
         raise InputError(
             str(folder), f"its {present[0]} was not written by rankwise. Give --out another folder."
         )
+    with ExitStack() as hold:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            hold.enter_context(held(folder))
+        except FolderInUseError as error:
+            remedy = "Wait for it, or give --out another folder."
+            raise InputError(str(folder), f"{error.holder} is writing there. {remedy}") from None
+        except OSError as error:
+            raise InputError(
+                str(folder), f"{error.strerror}. Give --out a writable folder."
+            ) from None
+        yield
+
+
+def _listed_ids(folder: Path) -> set[str]:
+    try:
+        lines = io.StringIO((folder / "runs.csv").read_text("utf-8", "replace"))
+        return {row[0] for row in csv.reader(lines) if row} - {"run_id"}
+    except FileNotFoundError:
+        return set()
+    except csv.Error:
+        return {"unknown"}
 
 
 def _is_ours(folder: Path) -> bool:

@@ -25,7 +25,7 @@ could run; 2 for bad input; 130 on Ctrl-C."""
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m harness.run",
-        usage="%(prog)s FILE [--out DIR] [--set KEY=VALUE ...] [--scheduler ADDRESS]",
+        usage="%(prog)s FILE [--out DIR] [--set KEY=VALUE ...] [--scheduler ADDRESS] [--fresh]",
         description="Train with rankwise and with PyTorch DDP, and write a comparison report.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -40,6 +40,9 @@ def main(argv: Sequence[str]) -> int:
         default=[],
         metavar="KEY=VALUE",
         help="replace a setting or a swept list; VALUE is YAML",
+    )
+    parser.add_argument(
+        "--fresh", action="store_true", help="do every run again, also those that are finished"
     )
     connecting.add_arguments(parser)
     options = parser.parse_args(argv)
@@ -68,10 +71,11 @@ def _run(options: argparse.Namespace, command: str) -> int:
 
     experiment = read_experiment(Path(options.file), options.set)
     from harness.conduct import conduct
+    from harness.results import claimed
 
     folder = options.out or Path("results", experiment.name)
-    with connecting.connected(options) as client:
-        return conduct(experiment, folder, command, started, client)
+    with connecting.connected(options) as client, claimed(folder):
+        return conduct(experiment, folder, command, started, client, options.fresh)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,21 @@
 """Carrying out the plan. A run that fails becomes a row, and the sweep goes on."""
 
+import functools
 import time
 from collections.abc import Sequence
 
+from harness.attempts import Attempts
 from harness.dependence import worker_dependence
 from harness.experiment.plan import Run
 from harness.experiment.settings import ModelFile, Settings
 from harness.parity import Verdict, check_parity
 from harness.progress import Progress
-from harness.ranks import training
 from harness.records import EpochRecord, RunRecord, summarise
 from harness.results import ResultsWriter
 from harness.workers import Workers
-from impl.distributed import DistributedError
+from impl.distributed.errors import DistributedError, SchedulerLostError
 from impl.parallel import SyncBatchNorm
+from impl.train.recovery import surviving
 
 _RUN_ERRORS = (DistributedError, MemoryError)
 
@@ -22,37 +24,40 @@ class Sweep:
     def __init__(self, workers: Workers, results: ResultsWriter, progress: Progress) -> None:
         self._workers, self._results, self._progress = workers, results, progress
         self._verdicts: dict[Settings, Verdict] = {}
-        self.parity_s = 0.0
+        self.training_s = self.parity_s = 0.0
 
     def run(self, groups: Sequence[tuple[Run, ...]]) -> None:
         for group in groups:
             for run in group:
-                self._train(run)
+                self._progress.begin(run)
+                if run in self._results.records:
+                    self._progress.end(self._results.records[run], is_earlier=True)
+                else:
+                    self._carry_out(run)
             self._judge(group)
 
-    def _train(self, run: Run) -> None:
-        settings = run.settings
-        self._progress.begin(run)
+    def _carry_out(self, run: Run) -> None:
+        settings, started = run.settings, time.perf_counter()
+        attempts = Attempts(self._workers, settings, self._results.run_folder(run), self._progress)
         epochs: list[EpochRecord] = []
-        started, weights = time.perf_counter(), None
+        weights = None
         try:
             if obstacle := self._obstacle(settings):
                 record = RunRecord("skipped", obstacle)
             else:
-                ranks = self._workers.run(
-                    training.train,
-                    settings,
-                    self._workers.initial_state(settings),
-                    on_report=lambda _, epoch: self._progress.epoch_ended(epoch),
-                )
+                ranks = attempts.train()
                 wall_s = time.perf_counter() - started
                 record, epochs = summarise(ranks, wall_s, settings.target_accuracy)
                 weights = ranks[0].weights
-                record.depends_on_workers = self._dependence(settings)
+                self.training_s += max(rank.wall_s for rank in ranks)
+                record.depends_on_workers = None if settings.shards else self._dependence(settings)
+        except SchedulerLostError:
+            raise
         except _RUN_ERRORS as error:
             record = RunRecord("failed", f"{type(error).__name__}: {error}")
         record.oversubscribed = self._workers.is_oversubscribed(settings)
-        self._results.add(run, record, epochs, weights)
+        record.restarts = attempts.restarts
+        self._results.add(run, record, epochs, weights, is_resumed=attempts.is_resumed)
         self._progress.end(record)
 
     def _obstacle(self, settings: Settings) -> str | None:
@@ -84,20 +89,30 @@ class Sweep:
         for settings, record in records.items():
             if record is reference:
                 continue
-            if reference is None:
+            if record.parity != "unchecked":  # an earlier command has checked it
+                verdict = Verdict(record.parity, record.parity_detail, record.parity_error)
+            elif reference is None:
                 verdict = Verdict("unchecked", "the sweep has no torch run")
             elif reference.status == "skipped":
                 verdict = Verdict("unchecked", "the torch run was skipped")
             elif "failed" in (record.status, reference.status):
                 verdict = Verdict("unchecked", "a run of the pair failed")
+            elif self._has_other_statistics(settings):
+                verdict = Verdict(
+                    "unchecked", "batch statistics are by shard here, and by worker in torch"
+                )
             else:
                 verdict = self._verdict_on(settings)
             verdicts.append(verdict)
             _enter(record, verdict)
-        if reference:
+        if reference and (verdicts or reference.parity == "unchecked"):
             alone = Verdict("unchecked", "the sweep has no impl run")
             _enter(reference, max(verdicts, key=_severity, default=alone))
-        self._results.write_tables()
+        self._results.update(group)
+
+    def _has_other_statistics(self, settings: Settings) -> bool:
+        is_cut_alike = settings.shards in (None, settings.workers)
+        return not is_cut_alike and "batch statistics" in (self._dependence(settings) or "")
 
     def _verdict_on(self, settings: Settings) -> Verdict:
         """Checked once for all repeats."""
@@ -105,7 +120,10 @@ class Sweep:
             self._progress.begin_parity(settings)
             started = time.perf_counter()
             try:
-                verdict = check_parity(self._workers, settings)
+                check = functools.partial(check_parity, self._workers, settings)
+                verdict = surviving(check, lambda: 0, self._progress.worker_lost)
+            except SchedulerLostError:
+                raise
             except _RUN_ERRORS as error:
                 verdict = Verdict("unchecked", f"the check could not finish: {error}")
             self.parity_s += time.perf_counter() - started

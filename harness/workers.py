@@ -11,11 +11,10 @@ from harness.provenance import PACKAGES
 from harness.ranks.trainee import State, model_state
 from impl import models
 from impl.data.labelled import LabelledData
-from impl.distributed.launcher.actor import Shared
 from impl.distributed.launcher.borrowed import Needs
 from impl.distributed.launcher.machines import Machine, by_host, usable_cores
 from impl.distributed.launcher.pool import Pool, are_threads
-from impl.distributed.launcher.watch import OnReport
+from impl.distributed.launcher.watch import Supervisor
 
 R = TypeVar("R")
 
@@ -32,16 +31,16 @@ class Workers:
         need_torch: bool = True,
     ) -> None:
         self.datasets = datasets
-        self.machines, self.are_threads = [Machine.here()] * count, False
         self._cleanup = ExitStack()
-        self._shared: dict[tuple[Pool, str], Shared] = {}
         libraries = (*Needs.libraries, "pydantic", "threadpoolctl", *["torch"] * need_torch)
         ours = self._cleanup.enter_context(Pool(count, client, Needs(libraries, PACKAGES)))
         theirs = ours if client else self._cleanup.enter_context(Pool(count))
         self._pools = {"impl": ours, "torch": theirs}
-        if client:
-            held = ours.start()
-            self.machines, self.are_threads = held.machines, are_threads(held)
+        self.are_threads = bool(client) and are_threads(ours.start())
+
+    @property
+    def machines(self) -> list[Machine]:
+        return self._pools["impl"].machines
 
     def __enter__(self) -> Self:
         return self
@@ -54,14 +53,12 @@ class Workers:
         function: Callable[..., R],
         settings: Settings,
         *args: Any,
-        on_report: OnReport = lambda rank, value: None,
+        supervisor: Supervisor | None = None,
     ) -> list[R]:
         """Call `function(job, settings, data, *args)` on each rank of a run."""
         pool, data = self._pools[settings.framework], self.datasets[settings.dataset]
-        if (key := (pool, data.digest)) not in self._shared:
-            self._shared[key] = pool.share(data)
-        args = (settings, self._shared[key], *args)
-        return pool.run(function, args, settings.workers, on_report=on_report)
+        args = (settings, pool.share(data.digest, data), *args)
+        return pool.run(function, args, settings.workers, supervisor=supervisor)
 
     def is_oversubscribed(self, settings: Settings) -> bool:
         hosts = by_host(self.machines[: settings.workers])

@@ -163,12 +163,16 @@ from impl.dtypes import (
     uint8,
 )
 from impl.generator import Generator, manual_seed
-from impl.serialization import load, save
+from impl.serialization.container import DamagedFileError
+from impl.serialization.models import load_model, model_info, save_model
+from impl.serialization.parameters import compare_parameters, copy_parameters, summarise_parameters
+from impl.serialization.states import load, save
 
 __version__ = "0.1.0"
 
 
 __all__ = [
+    "DamagedFileError",
     "Generator",
     "Size",
     "Tensor",
@@ -198,7 +202,9 @@ __all__ = [
     "clamp_min",
     "clip",
     "clone",
+    "compare_parameters",
     "concat",
+    "copy_parameters",
     "cos",
     "cuda",
     "cumsum",
@@ -250,6 +256,7 @@ __all__ = [
     "lerp",
     "linspace",
     "load",
+    "load_model",
     "log",
     "log1p",
     "log_softmax",
@@ -268,6 +275,7 @@ __all__ = [
     "min",
     "minimum",
     "mm",
+    "model_info",
     "mul",
     "multinomial",
     "nan",
@@ -302,6 +310,7 @@ __all__ = [
     "round",
     "rsqrt",
     "save",
+    "save_model",
     "scatter",
     "scatter_add",
     "set_grad_enabled",
@@ -318,6 +327,7 @@ __all__ = [
     "std",
     "sub",
     "sum",
+    "summarise_parameters",
     "t",
     "tanh",
     "tensor",

@@ -3,6 +3,8 @@
 import operator
 import secrets
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import numpy as np
@@ -44,9 +46,25 @@ def manual_seed(seed: int) -> Generator:
     return _default.generator.manual_seed(seed)
 
 
+@contextmanager
+def own_stream(seed: int) -> Iterator[None]:
+    """Draws in the block leave this thread's generator as it was."""
+    outer, _default.generator = _default.generator, Generator().manual_seed(seed)
+    try:
+        yield
+    finally:
+        _default.generator = outer
+
+
 def select_stream(seed: int, *path: int) -> None:
     """Make this thread's next draws depend on these numbers alone."""
     manual_seed(seed)._branch(*path)
+
+
+def select_part(part: int) -> None:
+    """Go to the stream whose path differs from this one's only in its last number."""
+    generator = _default.generator
+    generator._branch(*generator._path[:-1], part)
 
 
 def stream(generator: Generator | None) -> np.random.Generator:

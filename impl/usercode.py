@@ -22,7 +22,10 @@ from typing import Any, NamedTuple, Self
 _MAIN = "rankwise_user_file"  # not the file's own name, which an installed module may have
 _OURS = ("impl", "harness", "reference_torch")  # a checkout may lie beside the user's files
 
+_WORKERS_OWN = ("dask", "distributed", "cloudpickle", "tornado")  # even if run from a checkout
+
 _importing = threading.RLock()
+_displaced: list[dict[str, types.ModuleType]] = []  # one entry, while a job borrows the process
 
 
 class Source(NamedTuple):
@@ -74,8 +77,15 @@ class UserCode:
         sys.path = [str(Path(main.path).parent), *sys.path]
         try:
             loader.exec_module(module)
+        except SystemExit as exit:
+            if exit.code not in (None, 0):
+                raise exit from None
         finally:
             sys.modules["__main__"], sys.argv, sys.path = before
+        # Files that the script left open are flushed as the names go, as at an interpreter's end.
+        for each in (module, *(sys.modules.get(source.module) for source in self.sources)):
+            if isinstance(getattr(each, "__loader__", None), _Importer):
+                vars(each).update({k: None for k in vars(each) if not k.startswith("__")})
 
 
 def own_modules() -> tuple[Source, ...]:
@@ -86,7 +96,7 @@ def own_modules() -> tuple[Source, ...]:
     sources = {}
     for name, file in files.items():
         is_text = isinstance(loaded[name].get("__loader__"), SourceFileLoader)
-        if is_text and name.partition(".")[0] not in (*foreign, *_OURS):
+        if is_text and name.partition(".")[0] not in (*foreign, *_OURS, *_WORKERS_OWN):
             with suppress(OSError):
                 sources[name] = Source(name, str(file), file.read_bytes())
     folders = [files["__main__"].parent, Path.cwd()] if "__main__" in files else [Path.cwd()]
@@ -107,12 +117,17 @@ def offer(sources: tuple[Source, ...]) -> None:
         if any(importer.sources.get(each.module, each) != each for each in sources):
             for each in sources:  # all of them, since each may hold on to another
                 _forget(each.module)
+        for displaced in _displaced:  # another user's module of that name, or a stale one
+            for name in {each.module for each in sources} - importer.sources.keys():
+                if name in sys.modules:
+                    displaced[name] = sys.modules.pop(name)
         importer.sources |= {each.module: each for each in sources}
 
 
 @contextmanager
 def forgotten_afterwards() -> Iterator[None]:
-    """Leave nothing of what was offered in this process."""
+    """What is offered meanwhile displaces what this process had, and then leaves no trace."""
+    _displaced.append({})
     try:
         yield
     finally:
@@ -121,6 +136,7 @@ def forgotten_afterwards() -> Iterator[None]:
                 sys.meta_path.remove(importer)
                 for name in importer.sources:
                     _forget(name)
+            sys.modules.update(_displaced.pop())
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):

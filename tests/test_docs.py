@@ -9,6 +9,7 @@ import pytest
 import impl
 import impl.distributed
 import impl.parallel
+import impl.train
 from harness.experiment.reading import read_experiment
 from harness.experiment.settings import Overall, Settings
 from harness.records import EpochRecord, RunRecord
@@ -39,9 +40,16 @@ def test_the_example_experiment_is_valid(tmp_path):
 def test_every_public_name_setting_and_column_is_documented():
     modules = [impl, impl.autograd, impl.nn, impl.nn.functional, impl.optim, impl.data]
     modules += [impl.cuda, impl.nn.init, impl.nn.utils, impl.optim.lr_scheduler]
-    names = [name for each in (*modules, impl.distributed, impl.parallel) for name in each.__all__]
+    names = [
+        name
+        for each in (*modules, impl.distributed, impl.parallel, impl.train)
+        for name in each.__all__
+    ]
     names += [
-        name for kind in (impl.Tensor, impl.nn.Module) for name in dir(kind) if name[0] != "_"
+        name
+        for kind in (impl.Tensor, impl.nn.Module, impl.train.Trainer, impl.train.Monitor)
+        for name in dir(kind)
+        if name[0] != "_"
     ]
     names += [*Settings.model_fields, *Overall.model_fields]
     names += [field.name for record in (RunRecord, EpochRecord) for field in fields(record)]

@@ -170,6 +170,10 @@ class Settings(Section):
     algorithm: Annotated[
         Literal["auto", "direct", "ring", "tree", "hub"] | InstanceOf[AlgorithmFile], AnyCase
     ] = Field("auto", description="auto, direct, ring, tree, hub or FILE.py:function")
+    shards: Count | None = Field(None, le=4096, description="none, or a whole number, 1 to 4096")
+    checkpoint_every: Count | None = Field(
+        None, description="epoch, or a number of steps, 1 or more"
+    )
 
     def files(self) -> list[UserFile]:
         return [value for _, value in self if isinstance(value, UserFile)]
@@ -191,11 +195,12 @@ class Settings(Section):
                     is_list = isinstance(chosen, tuple)
                     columns[f"{name}.{option}"] = json.dumps(chosen) if is_list else chosen
             else:
-                columns[name] = value
+                columns[name] = UNSET.get(name) if value is None else value
         return columns
 
 
-OURS_ONLY = ("transport", "algorithm")
+OURS_ONLY = ("transport", "algorithm", "shards", "checkpoint_every")
+UNSET = {"shards": "none", "checkpoint_every": "epoch"}  # the words for None
 
 
 class Overall(Section):

@@ -22,6 +22,7 @@ from impl.data.bundled import load_mnist
 from impl.data.labelled import DataError, LabelledData
 from impl.data.reading import read
 from impl.distributed.trial import AlgorithmError, try_algorithm
+from impl.parallel.shards import require_shardable
 from impl.usercode import UserCode
 
 _TRIAL_SAMPLES = 3
@@ -36,7 +37,7 @@ class Sources:
         self._folder = folder
         self.datasets: dict[str, LabelledData] = {}
         self._code: dict[str, UserCode] = {}
-        self._tried: set[tuple[Any, str | int]] = set()
+        self._tried: set[tuple[Any, ...]] = set()
 
     def dataset(self, given: Located) -> str:
         """The name under which `datasets` has it."""
@@ -84,13 +85,16 @@ class Sources:
     def try_model(self, settings: Settings, where: str) -> None:
         """Building a model that does not suit the data is bad input, not a failed run."""
         chosen, data = settings.model, self.datasets[settings.dataset]
-        if chosen.name == "mlp" or (chosen, settings.dataset) in self._tried:  # it suits any
+        trial = (chosen, settings.dataset, bool(settings.shards))
+        if chosen.name == "mlp" or trial in self._tried:  # it suits any
             return
-        self._tried.add((chosen, settings.dataset))
+        self._tried.add(trial)
         try:
             model = build_model(impl, models, settings, data)
             if isinstance(chosen, ModelFile):
                 _try_forward(model, data)
+            if settings.shards:
+                require_shardable(model)
         except (Exception, SystemExit) as error:
             raise _failure("model", chosen, error, where) from None
 

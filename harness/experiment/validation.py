@@ -11,6 +11,7 @@ from harness.experiment.located import Located, quoted
 from harness.experiment.settings import (
     CHOICES,
     LIST_OPTIONS,
+    UNSET,
     AlgorithmFile,
     Choice,
     ModelFile,
@@ -32,6 +33,9 @@ def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settin
     if isinstance(algorithm.value, str) and ".py" in algorithm.value:
         file = sources.user_file("algorithm", AlgorithmFile, algorithm)
         plain["algorithm"] = Located(file, algorithm.where)
+    for name, word in UNSET.items():
+        if name in plain and folded(plain[name].value) == word:
+            del plain[name]
     count = values["train_samples"]
     wants_all = folded(count.value) in ("all", None)
     # The data is read last, since that takes time and any other fault can be told at once.
@@ -43,6 +47,10 @@ def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settin
             algorithm.where,
             f"algorithm direct needs the transport shm, not {settings.transport}. "
             "Give auto, which is direct on shm.",
+        )
+    if settings.shards and settings.algorithm != "auto":
+        raise InputError(
+            algorithm.where, "shards are added in their own order, by no algorithm. Give auto."
         )
     if isinstance(settings.algorithm, AlgorithmFile):
         sources.try_algorithm(settings.algorithm, settings.workers, algorithm.where)

@@ -1,5 +1,6 @@
 """A rank of the PyTorch reference."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -44,7 +45,7 @@ class Reference(Trainee):
         self._test = Samples(*self._samples(data, data.test))
         if models.to_channels_last(self.model, self._train.inputs[:2]):
             self._train, self._test = self._train.channels_last(), self._test.channels_last()
-        optimizer = settings.optimizer
+        self._inputs, optimizer = self._train.inputs, settings.optimizer
         self.optimizer = fused_optimizer(self.model, optimizer.class_name, **optimizer.options())
         self._adopt_schedule(build_schedule(torch, self.optimizer, settings))
         self.replica = Replica(self.model, self.optimizer, self.schedule)
@@ -58,6 +59,7 @@ class Reference(Trainee):
 
     def epochs(self) -> Iterator[Epoch]:
         settings, samples = self._settings, len(self._train.labels)
+        payload, started = self._payload_per_step * steps_per_epoch(settings), time.perf_counter()
         for result in self.replica.fit(
             self._train,
             self._test,
@@ -65,7 +67,8 @@ class Reference(Trainee):
             batch_size=settings.batch_size,
             order=lambda epoch: torch.from_numpy(epoch_order(samples, settings.seed, epoch)),
         ):
-            yield Epoch(*result, self._payload_per_step * steps_per_epoch(settings))
+            yield Epoch(*result, time.perf_counter() - started - result.seconds, payload)
+            started = time.perf_counter()
 
     def widen(self) -> None:
         if runs_in_float64(self.model, self._train.inputs[:2]):

@@ -4,7 +4,7 @@ import copy
 import importlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from types import ModuleType
@@ -31,15 +31,17 @@ class State:
 
 @dataclass(frozen=True)
 class Epoch:
-    """One epoch on one rank. What the framework does not measure is None."""
+    """One epoch on one rank. The last three are over all ranks, and only we measure them."""
 
     epoch: int
     train_loss: float
     test_correct: int
     test_samples: int
     seconds: float
+    evaluation_s: float
     payload_bytes: int
     sent_bytes: int | None = None
+    compute_s: float | None = None
     communication_s: float | None = None
 
 
@@ -52,7 +54,7 @@ class Trainee(ABC):
     schedule: Any
     transport: str
     met_dropout = False  # in a step; only the reference looks
-    _train: Any
+    _inputs: Any  # of the training samples
     _without_dropout: Callable[[], AbstractContextManager[Any]]
 
     @abstractmethod
@@ -69,9 +71,13 @@ class Trainee(ABC):
     def predict(self, rows: Array) -> Array:
         """The model's output in evaluation mode, for those training samples."""
         with self.framework.no_grad(), self._without_dropout():
-            output = self.model.eval()(self._train.inputs[self.framework.tensor(rows)])
+            output = self.model.eval()(self._inputs[self.framework.tensor(rows)])
         self.model.train()
         return output.numpy().copy()
+
+    def resume(self, checkpoint: Mapping[str, Any]) -> list[Epoch]:
+        """Go on from there, after the epochs that this returns. Only ours does."""
+        raise NotImplementedError
 
     def widen(self) -> None:
         """Compute in float64 from here on, if the model can. Only the reference does."""

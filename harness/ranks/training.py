@@ -3,8 +3,10 @@
 import hashlib
 import math
 import time
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 from harness.experiment.settings import Settings
 from harness.ranks.memory import PeakMemory
@@ -15,34 +17,48 @@ from impl.distributed.launcher.job import Job
 
 @dataclass(frozen=True)
 class RankResult:
-    epochs: list[Epoch]
-    elapsed_s: list[float]  # at the end of each epoch's evaluation, since the first began
-    cpu_s: float | None  # None where the process is not the rank's alone
+    epochs: list[Epoch]  # with those from before the checkpoint
+    wall_s: float  # that this process spent on the others, checkpoints included
+    cpu_s: float | None  # within that. None where the process is not the rank's alone.
     peak_rss_bytes: int | None
     transport: str
     weights_digest: str
     weights: Arrays | None  # from rank 0 alone
 
 
-def train(job: Job, settings: Settings, data: LabelledData, start: State) -> RankResult:
+def train(
+    job: Job,
+    settings: Settings,
+    data: LabelledData,
+    start: State,
+    checkpoint: Mapping[str, Any] | None,
+) -> RankResult:
     watching = nullcontext() if job.plan.borrowed else PeakMemory()
     with watching as memory, open_trainee(job, settings, data) as trainee:
         trainee.restore(start)
         trainee.warm_up()
-        epochs, elapsed = [], []
+        epochs = trainee.resume(checkpoint) if checkpoint else []
+        coming, earlier = trainee.epochs(), len(epochs)
         started, cpu_started = time.perf_counter(), time.process_time()
-        for epoch in trainee.epochs():
+        # The loss is the same on every rank, so all stop.
+        while (not epochs or math.isfinite(epochs[-1].train_loss)) and (
+            epoch := next(coming, None)
+        ):
             epochs.append(epoch)
-            elapsed.append(time.perf_counter() - started)
             if job.rank == 0:
                 job.report(epoch)
-            if not math.isfinite(epoch.train_loss):  # the same on every rank, so all stop
-                break
-        cpu_s = None if job.plan.threaded else time.process_time() - cpu_started
+        wall_s, cpu_s = time.perf_counter() - started, time.process_time() - cpu_started
+        is_measured = len(epochs) > earlier and not job.plan.threaded
         peak = memory.sample() if memory else None
         state = model_state(trainee.model, trainee.framework)
     weights = state.weights | state.buffers
     digest = hashlib.sha256(b"".join(array.tobytes() for array in weights.values())).hexdigest()
     return RankResult(
-        epochs, elapsed, cpu_s, peak, trainee.transport, digest, None if job.rank else weights
+        epochs,
+        wall_s,
+        cpu_s if is_measured else None,
+        peak,
+        trainee.transport,
+        digest,
+        None if job.rank else weights,
     )

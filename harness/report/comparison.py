@@ -50,10 +50,17 @@ class Cell:
         return any(series.runs["depends_on_workers"].notna().any() for series in self.series)
 
     def speed_ups(self, ours: Series) -> "pd.Series[float]":
-        """Torch's epoch time over ours, for each repeat that both finished."""
+        """Torch's epoch time over ours, for each repeat that one command finished for both."""
         if self.reference is None:
             return pd.Series(dtype=float)
-        return (self.reference.finished["epoch_time_s"] / ours.finished["epoch_time_s"]).dropna()
+        mine, theirs = ours.finished.align(self.reference.finished, "inner", axis=0)
+        ratios = theirs["epoch_time_s"] / mine["epoch_time_s"]
+        return ratios[mine["invocation"] == theirs["invocation"]]
+
+    def has_pairs_apart(self, ours: Series) -> bool:
+        """Whether some repeat gives no speed-up though both finished it."""
+        theirs = set(self.reference.finished.index) if self.reference else set()
+        return len(theirs.intersection(ours.finished.index)) > len(self.speed_ups(ours))
 
 
 @dataclass(frozen=True)

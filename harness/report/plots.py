@@ -1,11 +1,10 @@
 """The report's figures, in colours that colour-blind readers can tell apart."""
 
 import io
-import itertools
 import math
 import textwrap
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -29,8 +28,7 @@ class Plot:
 
 def draw_plots(comparison: Comparison) -> list[Plot]:
     cells = comparison.cells[:MAX_CELLS]
-    ours = dict.fromkeys(series.name for cell in cells for series in cell.ours)
-    colours = dict(zip(ours, itertools.cycle(_OUR_COLOURS), strict=False), torch=_TORCH_COLOUR)
+    colours = _colours(cells)
     return [
         Plot(
             "epoch_time",
@@ -59,7 +57,25 @@ def draw_plots(comparison: Comparison) -> list[Plot]:
     ]
 
 
-def _bars(cells: list[Cell], colours: dict[str, str], column: str, unit: str, form: str) -> bytes:
+class _Colour(NamedTuple):
+    value: str
+    meaning: str  # for the legend
+
+
+def _colours(cells: list[Cell]) -> dict[str, _Colour]:
+    """By the series' name. With more series than colours, a colour stands for a transport."""
+    ours = {series.name: series for cell in cells for series in cell.ours}
+    meanings = {name: name for name in ours}
+    if len(ours) > len(_OUR_COLOURS):
+        meanings = {k: f"impl transport={x.runs['transport'].iloc[0]}" for k, x in ours.items()}
+    values = dict(zip(dict.fromkeys(meanings.values()), _OUR_COLOURS, strict=False))
+    colours = {name: _Colour(values[meaning], meaning) for name, meaning in meanings.items()}
+    return colours | {"torch": _Colour(_TORCH_COLOUR, "torch")}
+
+
+def _bars(
+    cells: list[Cell], colours: dict[str, _Colour], column: str, unit: str, form: str
+) -> bytes:
     most = max(len(cell.series) for cell in cells)
     figure = Figure((_WIDTH_IN, 1.2 + len(cells) * (0.12 + 0.2 * most)), layout="constrained")
     axes, thickness = figure.subplots(), 0.8 / most
@@ -73,9 +89,9 @@ def _bars(cells: list[Cell], colours: dict[str, str], column: str, unit: str, fo
             else:
                 text, end = form % middle, values.max()
                 longest = max(longest, end)
-                label = None if colours_repeat else series.name
+                colour = colours[series.name]
                 text += f"  {series.name}" * colours_repeat
-                axes.barh(y, middle, thickness, color=colours[series.name], label=label)
+                axes.barh(y, middle, thickness, color=colour.value, label=colour.meaning)
                 if values.min() < end:
                     axes.hlines(y, values.min(), end, color="black", linewidth=1)
             axes.annotate(text, (end, y), (4, 0), textcoords="offset points", va="center", size=8)
@@ -86,7 +102,7 @@ def _bars(cells: list[Cell], colours: dict[str, str], column: str, unit: str, fo
 
 
 def _curves(
-    cells: list[Cell], colours: dict[str, str], column: str, unit: str, scale: float
+    cells: list[Cell], colours: dict[str, _Colour], column: str, unit: str, scale: float
 ) -> bytes:
     across = min(len(cells), 2 if len(cells) == 4 else 3)
     down = math.ceil(len(cells) / across)
@@ -98,7 +114,8 @@ def _curves(
             style: dict[str, Any] = {"marker": "o"}
             if series is cell.reference:
                 style = {"marker": "x", "linestyle": "--"}
-            axes.plot(curve, color=colours[series.name], label=series.name, **style)
+            colour = colours[series.name]
+            axes.plot(curve, color=colour.value, label=colour.meaning, **style)
         stopped = {status for series in cell.series for status in series.runs["status"]} - {"ok"}
         axes.set_title("\n".join([_title(cell, 100 // across), *sorted(stopped)]), size=9)
         axes.set_xlim(0.8, cell.settings["epochs"] + 0.2)

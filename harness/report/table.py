@@ -44,6 +44,11 @@ def comparison_table(comparison: Comparison) -> Table:
         notes.append(f"* Oversubscribed: more compute threads than {limit} cores.")
     if not any(cell.ours and cell.reference for cell in comparison.cells):
         notes.append("Only one framework ran, so there is no speed-up and no parity check.")
+    if any(cell.has_pairs_apart(ours) for cell in comparison.cells for ours in cell.ours):
+        notes.append(
+            "A pair whose runs were not both timed by one command gives no speed-up. "
+            "Give --fresh to time them together."
+        )
     runs = pd.concat(series.runs for cell in comparison.cells for series in cell.series)
     if any(WITHOUT_DROPOUT in str(detail) for detail in runs["parity_detail"]):
         notes.append(f"Parity: {WITHOUT_DROPOUT}. The timed runs have it, with different masks.")
@@ -69,7 +74,7 @@ def _row(comparison: Comparison, cell: Cell, ours: Series | None) -> list[str]:
     return [
         *(_MISSING if cell.settings[a] is None else str(cell.settings[a]) for a in comparison.axes),
         transport,
-        *(str(lead.runs[axis].iloc[0]) if ours else _MISSING for axis in comparison.our_axes),
+        *(_MISSING if pd.isna(x := lead.runs[a].iloc[0]) else str(x) for a in comparison.our_axes),
         _speed_up(cell, ours) + "*" * cell.oversubscribed,
         next(each for each in ("fail", "pass", "unchecked") if each in parities),
         *(
@@ -83,7 +88,8 @@ def _row(comparison: Comparison, cell: Cell, ours: Series | None) -> list[str]:
 def _speed_up(cell: Cell, ours: Series | None) -> str:
     ratios = cell.speed_ups(ours) if ours else None
     if ratios is None or ratios.empty:
-        stopped = [s.runs["status"].iloc[0] for s in cell.series if s.finished.empty]
+        pair = filter(None, (ours, cell.reference))
+        stopped = [each.runs["status"].iloc[0] for each in pair if each.finished.empty]
         return stopped[0] if stopped else _MISSING
     spread = f" ({ratios.min():.2f}-{ratios.max():.2f})" if len(ratios) > 1 else ""
     return f"{ratios.median():.2f}x{spread}"

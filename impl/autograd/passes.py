@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -32,9 +32,13 @@ def backward(
         return
     distinct = list(dict.fromkeys(listed(inputs)))
     grads = grad(tensors, distinct, grad_tensors, retain_graph, create_graph, allow_unused=True)
+    callbacks: list[Callable[[], None]] = []
     for each, found in zip(distinct, grads, strict=True):
         if found is not None and not each.retains_grad:  # which has already got it
-            each._as_leaf().accumulate(found._array)
+            (leaf := each._as_leaf()).accumulate(found._array)
+            callbacks += leaf.after_backward
+    for callback in dict.fromkeys(callbacks):
+        callback()
 
 
 def grad(

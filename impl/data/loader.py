@@ -79,13 +79,16 @@ class DataLoader(Generic[T_co]):
     def _fetch(self, keys: list[Any]) -> Any:
         if isinstance(self.dataset, IterableDataset):
             return self.collate_fn(keys)  # which are the samples themselves
-        source: Any = self.dataset
-        while type(source) is Subset:
-            keys, source = [source.indices[key] for key in keys], source.dataset
-        if type(source) is TensorDataset and self.collate_fn is default_collate:
-            rows = tensor(list(map(operator.index, keys)), dtype=dtypes.int64)  # all at once
-            return [each[rows] for each in source.tensors]
-        return self.collate_fn([source[key] for key in keys])
+        return fetch(self.dataset, keys, self.collate_fn)
+
+
+def fetch(source: Any, keys: Sequence[Any], collate: Callable[[list[Any]], Any]) -> Any:
+    while type(source) is Subset:
+        keys, source = [source.indices[key] for key in keys], source.dataset
+    if type(source) is TensorDataset and collate is default_collate:
+        rows = tensor(list(map(operator.index, keys)), dtype=dtypes.int64)  # all at once
+        return [each[rows] for each in source.tensors]
+    return collate([source[key] for key in keys])
 
 
 def default_collate(batch: Sequence[Any]) -> Any:

@@ -8,7 +8,7 @@ from impl.autograd.tensor import Tensor
 from impl.backend import Array, dispatch
 from impl.backend.dispatch import require_eager
 from impl.distributed import routes
-from impl.distributed.groups import Group, member_of, place_in
+from impl.distributed.groups import Group, member_of, place_in, require_no_device
 from impl.distributed.operands import (
     form_of,
     one_per_rank,
@@ -23,9 +23,13 @@ from impl.distributed.work import Work, seconds_of
 
 
 def barrier(
-    group: Group = None, async_op: bool = False, *, timeout: timedelta | None = None
+    group: Group = None,
+    async_op: bool = False,
+    device_ids: None = None,
+    timeout: timedelta | None = None,
 ) -> Work | None:
     """Return once every rank has called it."""
+    require_no_device("barrier", device_ids)
     if not (ranks := member_of(group, "barrier")):
         return None
     seconds = seconds_of("barrier", timeout, ranks._timeout)

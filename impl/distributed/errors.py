@@ -11,6 +11,10 @@ class CollectiveError(DistributedError):
     """Raised in a rank: its peers disagree on a call, do not join it, or have failed."""
 
 
+class SchedulerLostError(DistributedError):
+    """The cluster's scheduler has died, frozen or been cut off. No further job can run."""
+
+
 class RankError(DistributedError):
     """Raised in the driver: `rank` failed, died or kept its peers waiting."""
 
@@ -20,6 +24,14 @@ class RankError(DistributedError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class WorkerLostError(RankError):
+    """The rank's worker died, froze or was cut off. The same job may succeed on another."""
+
+
+class UnsendableError(RankError):
+    """The rank could not unpickle its job, or pickle what it had to say."""
 
 
 def named(ranks: Iterable[int]) -> str:

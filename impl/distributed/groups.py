@@ -10,7 +10,6 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 from impl.distributed.errors import DistributedError
-from impl.distributed.header import Header, call_site
 from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S, Job, Plan
 from impl.distributed.process_group import ProcessGroup
 from impl.distributed.rendezvous import TRANSPORTS
@@ -51,11 +50,14 @@ def init_process_group(
     timeout: timedelta | None = None,
     world_size: int = -1,
     rank: int = -1,
+    *,
+    device_id: None = None,
 ) -> None:
     """Adopt the group that the launcher has formed. Without one, `world_size` must be 1.
 
     The ranks have already met through Dask, so any `init_method` has been served.
     """
+    require_no_device("init_process_group", device_id)
     world = current.world or _world_of_one(world_size)
     job = world.job
     _require_backend("init_process_group", backend, world)
@@ -73,13 +75,11 @@ def destroy_process_group(group: Group = None) -> None:
     world = initialized_world()
     if (chosen := member_of(group, None)) is None:
         return
-    call = Header(0, "destroy_process_group", "nothing", call_site())
     for each in world.groups - {world.default} if chosen is world.default else {chosen}:
-        world.remove_group(each, call)
+        world.remove_group(each)
     if chosen is world.default:
-        chosen._catch_up(call)
+        chosen._open_work.finish()
         world.is_initialized = False
-    world.station.open_work.settle()
 
 
 def new_group(
@@ -176,6 +176,11 @@ def place_in(group: ProcessGroup, caller: str, name: str, rank: Any, group_rank:
     if given not in choices:
         raise ValueError(f"{caller}: {label} must be one of {list(choices)}, got {given}")
     return choices.index(given)
+
+
+def require_no_device(caller: str, device: object) -> None:
+    if device is not None:
+        raise ValueError(f"{caller}: a device is for GPUs. Leave it out on the CPU.")
 
 
 def _require_backend(caller: str, backend: str | None, world: World) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import struct
 import sys
+import threading
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, Self
@@ -74,6 +75,8 @@ def call_site() -> str:
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(FRAMEWORK):
         frame = frame.f_back
+    if frame.f_globals is vars(threading):  # all of the stack is the framework's
+        return "the framework"
     return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
 
 

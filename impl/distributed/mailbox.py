@@ -19,7 +19,16 @@ from impl.distributed.transports import Transport
 Key: TypeAlias = tuple[int, int]  # channel and tag
 
 _FRAME = struct.Struct(f"<qqq{header.BYTES}s")  # channel, tag, the payload's size, header
-_GOODBYE: Key = (-1, 0)
+_GOODBYE: Key = (-1, 0)  # a group of a negative number only sets another up, by collectives alone
+
+
+def collective_key(group: int) -> Key:
+    """Higher tags of this channel are for the parts whose shapes only two ranks know."""
+    return 2 * group, 0
+
+
+def pairwise_key(group: int, tag: int) -> Key:
+    return 2 * group + 1, tag
 
 
 class LinkError(Exception):

@@ -13,6 +13,7 @@ from impl.distributed import header
 from impl.distributed.exchange import as_bytes
 from impl.distributed.groups import Group, member_of, place_in
 from impl.distributed.header import Header, call_site
+from impl.distributed.mailbox import pairwise_key
 from impl.distributed.operands import form_of, read, written
 from impl.distributed.process_group import ProcessGroup
 from impl.distributed.work import Work
@@ -85,7 +86,7 @@ class _Transfer:
         self._group, self._array, self._content = group, array, np.asarray(array, order="C")
         arguments = form_of(array) + f" tag={tag}" * bool(tag)
         self.call = Header(0, kind, arguments, call_site() + group._where)
-        wire, key, content = group._wire, (2 * group._number + 1, tag), as_bytes(self._content)
+        wire, key, content = group._wire, pairwise_key(group._number, tag), as_bytes(self._content)
         wire.waiter.require_running(self.call)
         if kind == "send":
             self._parcel = wire.send(peers[0], key, self.call.encode(), content)
@@ -123,7 +124,7 @@ def _in_background(group: ProcessGroup, start: Callable[[], _Transfer]) -> Work:
     require_eager("starts a transfer in the background")
     transfer = start()
     group._wire.attend_in_background(transfer.call)
-    return Work(transfer.is_over, transfer.finish, group._station.open_work)
+    return Work(transfer.is_over, transfer.finish, group._open_work)
 
 
 def _peer(

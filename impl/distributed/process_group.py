@@ -14,6 +14,7 @@ from impl.distributed import algorithms
 from impl.distributed.algorithms import Algorithm
 from impl.distributed.exchange import Exchange
 from impl.distributed.header import Header, call_site
+from impl.distributed.mailbox import collective_key
 from impl.distributed.reduction import UFUNCS, ReduceOp
 from impl.distributed.routes import Arrays
 from impl.distributed.traffic import KINDS, Ledger
@@ -37,7 +38,6 @@ class Station:
     wire: Wire
     algorithm: Algorithm | None = None  # None chooses by size
     ledger: Ledger = field(default_factory=Ledger)
-    open_work: OpenWork = field(default_factory=OpenWork)
 
 
 class Collective(NamedTuple):
@@ -58,7 +58,7 @@ class ProcessGroup:
         self._rank = self._ranks.index(self._wire.job.rank)
         self._where = f" in group {number}" if number > 0 else ""
         self._direct: Direct | None = None
-        self._sequence = 0
+        self._sequence, self._open_work = 0, OpenWork()
         self._thread: ThreadPoolExecutor | None = None
 
     def rank(self) -> int:
@@ -75,6 +75,8 @@ class ProcessGroup:
 
     def __reduce__(self) -> tuple[object, ...]:
         """It means nothing in another process, where None stands for the default group."""
+        if self._number:
+            raise TypeError(f"{self} cannot leave its job. Save or return a state_dict.")
         return type(None), ()
 
     def _run(self, collective: Collective, async_op: bool, *arrays: Array) -> Work | None:
@@ -82,7 +84,7 @@ class ProcessGroup:
         self._sequence += 1
         call = Header(self._sequence, *collective[:2], call_site() + self._where)
         waiter.require_running(call)
-        key, timeout = (2 * self._number, 0), collective.timeout or self._timeout
+        key, timeout = collective_key(self._number), collective.timeout or self._timeout
         exchange = Exchange(self._wire, self._ranks, self._rank, key, call, timeout)
         if not async_op:
             if waiter.background:
@@ -102,7 +104,7 @@ class ProcessGroup:
             self._enter(collective, 0, exchange._sent_bytes, resumed)
 
         self._enter(collective, 1, 0, started)
-        return Work(future.done, finish, self._station.open_work)
+        return Work(future.done, finish, self._open_work)
 
     def _all_reduce(self, exchange: Exchange, _: Arrays, outputs: Arrays, op: ReduceOp) -> None:
         array, ranks = outputs[0].reshape(-1), len(self._ranks)

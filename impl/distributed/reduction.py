@@ -30,7 +30,7 @@ def reduce_into(out: Array, parts: Iterable[Array], op: ReduceOp) -> None:
     remaining = iter(parts)
     total, count = next(remaining), 1
     for part in remaining:
-        total = UFUNCS[op](total, part, out)
+        total = UFUNCS[op](total, part, out=out)
         count += 1
     if op is ReduceOp.AVG:
         out /= count

@@ -75,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--timeout", type=float, default=DEFAULT_TIMEOUT_S, help="seconds to wait for a peer")
     add("--standalone", action="store_true", help="as in torchrun; it always is")
     add("--nnodes", choices=["1"], help="for more hosts, give --scheduler")
+    add("--node-rank", "--node_rank", choices=["0"], help=argparse.SUPPRESS)
+    add("--master-port", "--master_port", type=int, help="as in torchrun; ranks meet without it")
     connecting.add_arguments(parser)
     add("script", type=Path)
     add("arguments", nargs=argparse.REMAINDER, help="for the script").required = False

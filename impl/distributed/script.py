@@ -1,10 +1,8 @@
 """A script as a rank, with what torchrun would have set up around it."""
 
 import os
-from contextlib import chdir
 
 from impl.distributed.errors import DistributedError
-from impl.distributed.launcher.process import environment_restored
 from impl.distributed.world import initialized_world
 from impl.usercode import UserCode
 
@@ -15,17 +13,12 @@ def run_script(rank: int, script: UserCode, arguments: list[str]) -> None:
     if world.job.plan.threaded:
         raise DistributedError("a script needs a process for each rank, and these are threads")
     world.is_initialized = False  # until the script asks for it
-    with environment_restored(), chdir(os.curdir):  # the worker may be borrowed
-        os.environ.update(
-            RANK=str(rank),
-            WORLD_SIZE=str(len(hosts)),
-            LOCAL_RANK=str(hosts[:rank].count(hosts[rank])),
-            LOCAL_WORLD_SIZE=str(hosts.count(hosts[rank])),
-            MASTER_ADDR=hosts[0],
-            MASTER_PORT="29500",  # for scripts that read it. Nothing listens there.
-        )
-        try:
-            script.run_as_main(arguments)
-        except SystemExit as exit:
-            if exit.code not in (None, 0):
-                raise
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(len(hosts)),
+        LOCAL_RANK=str(hosts[:rank].count(hosts[rank])),
+        LOCAL_WORLD_SIZE=str(hosts.count(hosts[rank])),
+        MASTER_ADDR=hosts[0],
+        MASTER_PORT="29500",  # for scripts that read it. Nothing listens there.
+    )
+    script.run_as_main(arguments)

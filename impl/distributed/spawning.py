@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from impl.distributed.algorithms import Algorithm
-from impl.distributed.launcher.connecting import is_encrypted
+from impl.distributed.launcher.connecting import is_encrypted, require_usable
 from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S, Job
 from impl.distributed.rendezvous import TRANSPORTS
 from impl.distributed.trial import try_algorithm
@@ -40,19 +40,21 @@ def spawn(
         raise TypeError(f"args must be a tuple, not {type(args).__name__}. Write args=(value,).")
     if type(nprocs) is not int or nprocs < 1:
         raise ValueError(f"nprocs must be a whole number, 1 or more, got {nprocs!r}")
+    if client is not None:
+        require_usable(client, "client")
+    check_connection(transport, timeout, client)
+    chosen = _checked(algorithm, transport, nprocs)
+    with Pool(nprocs, client) as pool:
+        return pool.run(in_group, (fn, args, transport, chosen), nprocs, timeout=timeout)
+
+
+def check_connection(transport: str, timeout: float, client: Any) -> None:
     if transport not in TRANSPORTS:
         raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, got {transport!r}")
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ValueError(f"timeout must be a number of seconds above 0, got {timeout!r}")
-    if client is not None:
-        _require_usable(client)
-        if transport == "tcp" and is_encrypted(client.scheduler.address):
-            warnings.warn(
-                "the cluster uses TLS, but the transport tcp is not encrypted", stacklevel=2
-            )
-    chosen = _checked(algorithm, transport, nprocs)
-    with Pool(nprocs, client) as pool:
-        return pool.run(in_group, (fn, args, transport, chosen), nprocs, timeout=timeout)
+    if client and transport == "tcp" and is_encrypted(client.scheduler.address):
+        warnings.warn("the cluster uses TLS, but the transport tcp is not encrypted", stacklevel=3)
 
 
 def in_group(
@@ -64,17 +66,6 @@ def in_group(
 ) -> R:
     with joined(job, transport, algorithm.load() if isinstance(algorithm, UserCode) else algorithm):
         return fn(job.rank, *args)
-
-
-def _require_usable(client: Any) -> None:
-    from distributed import Client
-
-    if not isinstance(client, Client):
-        raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
-    if client.asynchronous:
-        raise ValueError("spawn blocks, so client must not be asynchronous")
-    if client.status != "running":
-        raise ValueError(f"client is {client.status}. Make a new one.")
 
 
 def _checked(algorithm: Any, transport: str, nprocs: int) -> str | Algorithm | UserCode:

@@ -23,6 +23,7 @@ _KINDS = (
     ("int64", ReduceOp.MAX),
     ("float64", ReduceOp.PRODUCT),
     ("uint8", ReduceOp.MIN),
+    ("int64", ReduceOp.SUM),
 )
 
 _Case = tuple[int, str, ReduceOp]
@@ -43,7 +44,7 @@ class AlgorithmError(ValueError):
 def try_algorithm(algorithm: Algorithm, name: str, world_size: int) -> None:
     """At the size that it will run at, and at the sizes and lengths that such code gets wrong."""
     for ranks in sorted({*_WORLD_SIZES, max(2, world_size)}):
-        lengths = (1, ranks - 1, ranks, ranks + 1, 3 * ranks + 2, 1009)
+        lengths = (1, ranks - 1, ranks, ranks + 1, 3 * ranks + 2, 1009, 100_003)
         cases = [(length, *_KINDS[0]) for length in lengths]
         cases += [(length, *kind) for length, kind in zip(lengths[3:], _KINDS[1:], strict=True)]
         for case in cases:
@@ -62,8 +63,12 @@ def _fault(algorithm: Algorithm, ranks: int, case: _Case) -> str | None:
         return str(error)
     expected = functools.reduce(UFUNCS[case[2]], (_values(rank, case) for rank in range(ranks)))
     for rank, result in enumerate(results):
-        for index in np.flatnonzero(~np.isclose(result, expected, rtol=1e-5, atol=0)):
-            return f"rank {rank} ends with {result[index]} at index {index}, not {expected[index]}."
+        is_real = expected.dtype.kind == "f"
+        wrong = ~np.isclose(result, expected, 1e-5, 1e-5) if is_real else result != expected
+        for index in np.flatnonzero(wrong):
+            hint = " Put the result into the array." * np.array_equal(result, _values(rank, case))
+            found = f"{result[index]} at index {index}"
+            return f"rank {rank} ends with {found}, not {expected[index]}.{hint}"
     for (rank, first), (_, second) in itertools.pairwise(enumerate(results)):
         if first.tobytes() != second.tobytes():
             return (
@@ -77,11 +82,15 @@ def _reduce(algorithm: Algorithm, case: _Case, job: Job) -> Array:
     array = _values(job.rank, case)
     with joined(job, "dask", algorithm) as world:
         route = functools.partial(world.default._all_reduce, op=case[2])
-        world.default._run(Collective("all_reduce", "the test values", route), False, array)
+        # In the background, as DDP may run it: there it has only its arguments to go by.
+        world.default._run(Collective("all_reduce", "the test values", route), True, array)
     return array
 
 
 def _values(rank: int, case: _Case) -> Array:
     length, dtype, _ = case
-    low, high = (0.5, 2) if dtype.startswith("float") else (1, 250)
-    return np.random.default_rng(rank).uniform(low, high, length).astype(dtype)
+    random = np.random.default_rng(rank)
+    if dtype.startswith("float"):
+        return (random.uniform(0.5, 2, length) * random.choice((-1, 1), length)).astype(dtype)
+    low, high = (1, 250) if dtype == "uint8" else (-(2**55), -(2**54))  # too large for a float
+    return random.integers(low, high, length).astype(dtype)

@@ -25,6 +25,7 @@ class Waiter:
         self._job, self._mailbox = job, mailbox
         self._rank_thread = threading.get_ident()
         self._stalled: dict[int, Sequence[int]] = {}  # whom each thread waits for
+        self._awaited: dict[int, Sequence[int]] = {}  # the same, before it counts as a stall
         self.background: dict[object, futures.Future[None]] = {}  # by group, its last collective
 
     def wait(
@@ -55,12 +56,14 @@ class Waiter:
                     inspect()
                     self._require_present(call, ranks, departed, any_of)
                     vigil = vigil or _Vigil(self, call, timeout, started)
-                    vigil.keep([rank for rank in ranks if rank not in departed])
+                    vigil.keep(awaited := [rank for rank in ranks if rank not in departed])
+                    self._awaited[threading.get_ident()] = awaited
                 self._pause(now - moved_at)
         except LinkError as error:
             raise self.explain(error, call) from None
         finally:
             if vigil:
+                self._awaited.pop(threading.get_ident(), None)
                 self._stalled.pop(threading.get_ident(), None)
 
     def wait_for_thread(self, future: futures.Future[None], call: Header, timeout: float) -> None:
@@ -71,7 +74,11 @@ class Waiter:
             while futures.wait([future], min(timeout, RETOLD_S / 2)).not_done:
                 vigil.keep(())
                 if time.monotonic() - started > timeout:
-                    raise self._job.fail(f"{call.place}: not finished after {timeout:g} s.")
+                    awaited = sorted(set().union(*dict(self._awaited).values()))
+                    cause = (
+                        f"{call.place}: not finished on rank {self._job.rank} after {timeout:g} s."
+                    )
+                    raise self._job.fail(cause, awaited)
         finally:
             self._stalled.pop(threading.get_ident(), None)
 

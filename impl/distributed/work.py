@@ -26,12 +26,12 @@ class Work:
         return True
 
     def is_completed(self) -> bool:
-        """Raises if the call failed, so that a loop that polls it ends."""
+        """Raises if the call failed, so that a loop that polls it ends. It has no deadline."""
         return self._is_over() and self.wait()
 
 
 class OpenWork:
-    """What a rank has not waited for. A failure there must not pass in silence."""
+    """What a rank has not waited for in one group. A failure there must not pass in silence."""
 
     _SWEEP_EVERY = 64
 
@@ -47,6 +47,10 @@ class OpenWork:
         """Finish those that are over."""
         for work in list(self.pending):
             work.is_completed()
+
+    def finish(self) -> None:
+        for work in list(self.pending):
+            work.wait()
 
 
 def seconds_of(caller: str, timeout: timedelta | None, default: float) -> float:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from impl.distributed import algorithms, rendezvous
 from impl.distributed.algorithms import Algorithm
 from impl.distributed.errors import DistributedError
-from impl.distributed.header import Header
 from impl.distributed.launcher.job import Job
 from impl.distributed.process_group import ProcessGroup, Station
 
@@ -45,20 +44,16 @@ class World:
                     raise self.job.fail(cause) from None
         return group
 
-    def remove_group(self, group: ProcessGroup, call: Header) -> None:
-        group._catch_up(call)
+    def remove_group(self, group: ProcessGroup) -> None:
+        group._open_work.finish()
         group._close()
         self.groups.remove(group)
 
     def leave(self) -> None:
-        wire, call = self.station.wire, Header(0, "a wait", "nothing", "the rank's end")
         for group in self.groups:
-            group._catch_up(call)
-        self.station.open_work.settle()
-        wire.take_leave()
-        if not self.job.aborted:
-            self.station.open_work.settle()
-            wire.require_all_received()
+            group._open_work.finish()
+        self.station.wire.take_leave()
+        self.station.wire.require_all_received()
 
     def close(self) -> None:
         self.station.wire.close()

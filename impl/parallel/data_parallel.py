@@ -78,11 +78,12 @@ class DistributedDataParallel(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._buffers_may_differ:
             self._sync_buffers()
-        output = self.module(*args, **kwargs)
-        if is_grad_enabled() and self.process_group.size() > 1:
+        group = self.process_group
+        calls_before, output = group._sequence, self.module(*args, **kwargs)
+        if is_grad_enabled() and group.size() > 1:
             reducer = self._current_reducer()
             if self.require_backward_grad_sync:
-                reducer.expect_backward(_tensors_in(output))
+                reducer.expect_backward(_tensors_in(output), group._sequence > calls_before)
                 if self._syncs_buffers:
                     self._buffers_may_differ = True
             else:
@@ -104,7 +105,7 @@ class DistributedDataParallel(Module):
         if self._reducer is None or trained != self._trained:
             if [each is None for each in trained] != [each is None for each in self._trained]:
                 self._require_same_frozen()
-            self._trained = trained
+            self._trained, self._reducer = trained, None
             self._reducer = Reducer(
                 {name: each for name, each in self._named.items() if each.requires_grad},
                 self.process_group,
@@ -134,7 +135,8 @@ class DistributedDataParallel(Module):
             if self.process_group.rank():
                 parts = joined.split([each.numel() for each in alike])
                 for each, values in zip(alike, parts, strict=True):
-                    each.copy_(values.view(each.shape))
+                    if not each.flatten().equal(values):  # a graph may have saved it
+                        each.copy_(values.view(each.shape))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy packs its own parameters."""

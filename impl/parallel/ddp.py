@@ -7,45 +7,53 @@ import impl.distributed as dist
 from impl import Tensor, nn, optim
 from impl.backend import Array
 from impl.data.order import share
+from impl.data.samples import Samples
 from impl.parallel.data_parallel import DistributedDataParallel
-from impl.parallel.strategy import LossFunction, Samples
+from impl.parallel.strategy import Objective
 from impl.parallel.sync_batch_norm import samples_uncounted
-
-_EVALUATION_BATCH = 1000
 
 
 class DDPStrategy:
-    def __init__(self, model: nn.Module, optimizer: optim.Optimizer, loss_fn: LossFunction) -> None:
-        self._model, self._optimizer, self._loss_fn = model, optimizer, loss_fn
-        self._replica = DistributedDataParallel(model)
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        objective: Objective,
+        *,
+        allow_unused: bool = False,
+    ) -> None:
+        self._model, self._optimizer, self.objective = model, optimizer, objective
+        self._replica = DistributedDataParallel(model, find_unused_parameters=allow_unused)
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
 
-    def train_step(self, samples: Samples, batch: Array) -> float:
+    def train_step(self, samples: Samples, batch: Array) -> Array:
         mine = batch[share(len(batch), self._rank, self._world_size)]
         # Few models can take an empty batch, so a rank with no sample borrows one.
-        rows = impl.from_numpy(mine if len(mine) else batch[:1])
+        inputs, targets = samples.take(mine if len(mine) else batch[:1])
         self._optimizer.zero_grad()
         with nullcontext() if len(mine) else samples_uncounted():
-            loss = self._loss_fn(self._replica(samples.inputs[rows]), samples.labels[rows])
+            output = self._replica(*inputs)
+            loss = self.objective.loss_fn(output, targets)
         # Ranks are averaged equally, so a rank's mean loss is weighted by its part of the batch.
         weight = len(mine) * self._world_size / len(batch)
         (loss if weight == 1 else loss * weight).backward()
         self._optimizer.step()
-        return loss.item() * len(mine)
+        if not len(mine):
+            return self.objective.zeros(training=True)
+        return self.objective.sums(loss, output, targets, training=True)
 
     @impl.no_grad()
-    def evaluate(self, samples: Samples) -> tuple[int, int]:
+    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Array]:
         self._replica._sync_buffers()  # rank 0's model is the one that is scored and kept
-        mine = share(len(samples.labels), self._rank, self._world_size)
-        inputs, labels = samples.inputs[mine], samples.labels[mine]
-        correct = scored = 0
-        for start in range(0, len(labels), _EVALUATION_BATCH):
-            rows = slice(start, start + _EVALUATION_BATCH)
-            hits = self._model(inputs[rows]).argmax(1) == labels[rows]
-            correct, scored = correct + hits.sum().item(), scored + len(hits)
-        counts = impl.tensor([correct, scored])
-        dist.all_reduce(counts)
-        return counts[0].item(), counts[1].item()
+        mine = share(len(samples), self._rank, self._world_size)
+        scored, sums = 0, self.objective.zeros(training=False)
+        for start in range(mine.start, mine.stop, batch_size):
+            inputs, targets = samples.take(slice(start, min(start + batch_size, mine.stop)))
+            output = self._model(*inputs)
+            loss = self.objective.loss_fn(output, targets)
+            sums += self.objective.sums(loss, output, targets, training=False)
+            scored += len(targets)
+        return scored, sums
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._model.state_dict()

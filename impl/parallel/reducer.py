@@ -3,21 +3,26 @@
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import impl.distributed as dist
 from impl import dtypes
 from impl.autograd import engine
 from impl.autograd.flat import FlatGradients
+from impl.autograd.graph import Leaf
 from impl.autograd.tensor import Tensor
 from impl.creation import tensor
+
+_owners: "weakref.WeakKeyDictionary[Leaf, Callable[[], Reducer | None]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Reducer:
     """Averages when a backward pass that it expects has reached the parameters.
 
     With `overlap`, a bucket sets off as soon as its gradients are complete. Buckets always go in
-    the same order, so it does not matter if that moment differs between ranks.
+    the same order, so that moment may differ between ranks, unless backward makes other calls.
     """
 
     def __init__(
@@ -34,7 +39,8 @@ class Reducer:
         # Backward reaches the last layers first.
         last_first = reversed(list(parameters.values()))
         self._buckets = [FlatGradients(each) for each in buckets(last_first, bucket_bytes)]
-        self._expecting = False
+        self._expecting = self._early = False
+        self._overlap = overlap
         self._started: list[dist.Work | None] = []  # of this pass, by bucket
         self._ready = [0] * len(self._buckets)  # gradients, by bucket
 
@@ -45,20 +51,28 @@ class Reducer:
                 alive._finish()
 
         def gradient_ready(bucket: int) -> None:
-            if (alive := reducer()) and alive._expecting:
+            if (alive := reducer()) and alive._expecting and alive._early:
                 alive._start_complete_buckets(bucket)
 
         self._backward_ended = backward_ended
         for number, bucket in enumerate(self._buckets):
             for leaf in bucket.leaves:
+                if other := _owners.get(leaf, lambda: None)():  # it may be reading this gradient
+                    other._overlap = other._early = self._overlap = False
+                _owners[leaf] = reducer
                 leaf.after_backward = (backward_ended,)
                 engine.when_ready.pop(leaf, None)
                 if overlap and len(self._buckets) > 1:
                     engine.when_ready[leaf] = functools.partial(gradient_ready, number)
 
-    def expect_backward(self, outputs: Iterable[Tensor]) -> None:
-        """The next pass counts, and so does any later one through these outputs."""
+    def expect_backward(self, outputs: Iterable[Tensor], has_communicated: bool) -> None:
+        """The next pass counts, and so does any later one through these outputs.
+
+        If the forward pass `has_communicated` in this group, backward will. An unused parameter
+        would then put a bucket before such a call on one rank, and after it on another.
+        """
         self.stand_down()
+        self._early = self._overlap and not (has_communicated and self._allow_unused)
         self._expect()
         for each in outputs:
             if node := each.grad_fn:

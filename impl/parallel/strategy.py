@@ -1,32 +1,69 @@
 """What the training loop asks of a way to spread the work."""
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+import numpy as np
+
+from impl.autograd.mode import no_grad
 from impl.autograd.tensor import Tensor
 from impl.backend import Array
+from impl.data.samples import Samples
 
-LossFunction = Callable[[Tensor, Tensor], Tensor]  # the mean over a batch
+LossFunction = Callable[[Any, Tensor], Tensor]  # of the output and the targets: a batch's mean
+Metric = Callable[[Any, Tensor], Tensor | float]  # the same
 
 
-class Samples(NamedTuple):
-    """A whole data set, which every rank holds."""
+@dataclass(frozen=True)
+class Objective:
+    loss_fn: LossFunction
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
+    metrics_in_training: bool = True
 
-    inputs: Tensor
-    labels: Tensor
+    def names(self, training: bool) -> list[str]:
+        return ["loss", *self._metrics(training)]
+
+    def zeros(self, training: bool) -> Array:
+        return np.zeros(len(self.names(training)))
+
+    def sums(self, loss: Tensor, output: Any, targets: Tensor, training: bool) -> Array:
+        """Over the batch's samples, in the order of `names`."""
+        means = [loss.item()]
+        if metrics := self._metrics(training):
+            with no_grad():
+                means += [float(metric(output, targets)) for metric in metrics.values()]
+        return np.multiply(means, len(targets))
+
+    def _metrics(self, training: bool) -> Mapping[str, Metric]:
+        return self.metrics if self.metrics_in_training or not training else {}
+
+
+def accuracy(output: Tensor, targets: Tensor) -> float:
+    """How often the highest score in dimension 1 is the target's. NaN if there are no classes."""
+    has_classes = isinstance(output, Tensor) and output.ndim == targets.ndim + 1 > 1
+    if not has_classes or output.shape[1] < 2 or output.shape[2:] != targets.shape[1:]:
+        return math.nan
+    return (output.argmax(1) == targets).sum().item() / targets.numel()
 
 
 class Strategy(Protocol):
-    """Every rank calls each method with the same arguments."""
+    """Every rank calls each method with the same arguments.
 
-    def train_step(self, samples: Samples, batch: Array) -> float:
-        """One optimiser step on the samples that `batch` indexes.
+    Sums are this rank's part, as `objective.sums` gives them: each sample counts on one rank.
+    """
 
-        Returns this rank's part of the batch's summed loss. `.grad` is left as the step used it.
+    objective: Objective
+
+    def train_step(self, samples: Samples, batch: Array) -> Array:
+        """One optimiser step on the samples that `batch` indexes. Returns their sums.
+
+        `.grad` is left as the step used it.
         """
 
-    def evaluate(self, samples: Samples) -> tuple[int, int]:
-        """Over all ranks: how many samples were classified correctly, and how many were scored."""
+    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Array]:
+        """How many samples this rank has scored, and their sums."""
 
     def state_dict(self) -> dict[str, Tensor]:
         """The whole model's weights, under the names that the plain model gives them."""

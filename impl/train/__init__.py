@@ -1,3 +1,7 @@
-"""The training loop that runs inside each rank."""
+"""Training with no rank logic: `Trainer`, and what watches and steers it."""
 
-__all__: list[str] = []
+from impl.train.callbacks import Callback, EarlyStopping, KeepBest
+from impl.train.monitor import Monitor
+from impl.train.trainer import Trainer
+
+__all__ = ["Callback", "EarlyStopping", "KeepBest", "Monitor", "Trainer"]

@@ -7,7 +7,7 @@ from harness.experiment.plan import plan
 from harness.experiment.reading import read_experiment
 from harness.progress import Progress
 from harness.provenance import describe_environment
-from harness.results import ResultsWriter, read_results
+from harness.results import ResultsWriter, claimed, read_results
 from harness.sweep import Sweep
 
 SMALL = "epochs: 2\ntrain_samples: 1000\ntarget_accuracy: 0.3\noptimizer.lr: 0.05\nworkers: 3\n"
@@ -28,13 +28,14 @@ def read(tmp_path, monkeypatch):
 
 @pytest.fixture
 def sweep(workers, read, tmp_path):
-    def sweep(*overrides):
+    def sweep(*overrides, fresh=False):
         experiment, folder = read(SMALL, *overrides), tmp_path / "out"
-        writer = ResultsWriter(folder, experiment, describe_environment(experiment), "test")
         workers.datasets.update(experiment.datasets)
-        groups = plan(experiment)
+        groups, environment = plan(experiment), describe_environment(experiment)
         progress = Progress(Console(file=io.StringIO()), [run for each in groups for run in each])
-        Sweep(workers, writer, progress).run(groups)
+        with claimed(folder):
+            writer = ResultsWriter(folder, experiment, environment, "test", fresh=fresh)
+            Sweep(workers, writer, progress).run(groups)
         return read_results(folder)
 
     return sweep

@@ -8,7 +8,6 @@ one is reported like any other.
 import asyncio
 import contextlib
 import io
-import pickle
 import sys
 import threading
 from concurrent.futures import Future
@@ -16,15 +15,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from distributed import get_worker
+from distributed.worker import WORKER_ANY_RUNNING
 
 from impl import usercode
 from impl.distributed.launcher.job import Job, Plan, interrupt
-from impl.distributed.launcher.messages import Failure, Message, Returned
-from impl.distributed.launcher.packing import pack
-from impl.distributed.launcher.process import once_per_process, output_sent_to
+from impl.distributed.launcher.messages import HEARTBEAT_S, Failure, Message, Returned
+from impl.distributed.launcher.packing import pack, unpack
+from impl.distributed.launcher.process import left_as_found, once_per_process, output_sent_to
 from impl.distributed.launcher.rpc import ActorAddress
 
-HEARTBEAT_S = 5
 _INTERRUPT_AFTER_S = 1
 
 
@@ -32,11 +31,14 @@ _INTERRUPT_AFTER_S = 1
 class Shared:
     """Stands in a job's arguments for a value that each rank keeps between jobs."""
 
-    key: int
+    name: str
 
 
 class RankActor:
+    # Set by `claim` and `prepare`, since they could not travel from the driver.
     _worker: Any
+    _released: asyncio.Event
+    _outbox: asyncio.Queue[bytes]
 
     def __init__(self) -> None:
         self._packed: dict[Shared, bytes] = {}  # until a job first needs the value
@@ -51,8 +53,7 @@ class RankActor:
         self._worker = get_worker()
         if hasattr(self._worker, "rankwise_holder"):
             return False
-        self._worker.rankwise_holder = holder
-        self._released = asyncio.Event()
+        self._worker.rankwise_holder, self._released = holder, asyncio.Event()
         self._tenancy = asyncio.create_task(self._hold(key))
         return True
 
@@ -63,10 +64,11 @@ class RankActor:
 
     async def learn(self, modules: bytes) -> None:
         """The user's own modules, which jobs may then import."""
-        self._modules = pickle.loads(modules)
+        self._modules = unpack(modules)
 
     async def keep(self, handle: Shared, packed: bytes) -> None:
         self._packed[handle] = packed
+        self._shared.pop(handle, None)
 
     async def prepare(self, rank: int, plan: Plan, peers: list[ActorAddress]) -> None:
         """Open the inboxes. Every rank has done so before any of them runs."""
@@ -96,7 +98,7 @@ class RankActor:
 
         def perform(job: Job) -> None:
             try:
-                with once_per_process("modules", usercode.forgotten_afterwards):
+                with once_per_process("job", left_as_found):
                     job.tell(Returned(self._perform(job, packed, forward_output)))
             except BaseException as error:  # SystemExit too
                 job.tell(Failure.of(job.rank, error))
@@ -121,13 +123,13 @@ class RankActor:
         if self._job and job_name == self._job.plan.name:
             self._job.deliver(source, content)
 
-    async def abort(self, job_name: str, cause: str) -> None:
+    async def obey(self, job_name: str, order: bytes) -> None:
         if self._job and job_name == self._job.plan.name:
-            self._job.abort(cause)
+            self._job.obey(unpack(order))
 
     def _perform(self, job: Job, packed: bytes, forward_output: bool) -> Any:
         usercode.offer(self._modules)
-        function, args = pickle.loads(packed)
+        function, args = unpack(packed)
         args = [self._value(arg) if isinstance(arg, Shared) else arg for arg in args]
         if not job.plan.borrowed and isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # a killed rank keeps its last words
@@ -140,13 +142,16 @@ class RankActor:
 
     def _value(self, handle: Shared) -> Any:
         if handle not in self._shared:
-            self._shared[handle] = pickle.loads(self._packed[handle])
+            self._shared[handle] = unpack(self._packed[handle])
             del self._packed[handle]
         return self._shared[handle]
 
     async def _hold(self, key: str) -> None:
-        """Until released, or until Dask drops the actor because the driver is gone."""
-        while key in self._worker.state.actors and not self._released.is_set():
+        """Until released, the worker closes, or Dask drops the actor as the driver is gone."""
+        worker = self._worker
+        while key in worker.state.actors and worker.status in WORKER_ANY_RUNNING:
+            if self._released.is_set():
+                break
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._released.wait(), 1)
         if self._job and self._thread:

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 from distributed.comm import get_address_host
 
 from impl import usercode
-from impl.distributed.errors import DistributedError
+from impl.distributed.errors import DistributedError, SchedulerLostError
 from impl.distributed.launcher import rpc, survey
 from impl.distributed.launcher.crew import Crew
 from impl.distributed.launcher.machines import Machine
 from impl.distributed.launcher.packing import pack
 
 _ARRIVAL_S = 10  # how long to wait for workers that may be starting
+_REPLACEMENT_S = 4  # the same, for a job that can do with fewer
 _PROMPT_S = 1  # how long to wait for further answers once enough workers are free
 _ANSWER_S = 15
 _STAY_AWAKE_S = 2
@@ -39,6 +40,7 @@ class _Worker(NamedTuple):
     machine: Machine | None = None
     holder: str | None = None
     fault: str | None = None  # completes "The worker at ..."
+    is_busy: bool = False  # with ordinary tasks, one of which must end before it can take a rank
 
     @property
     def is_free(self) -> bool:
@@ -48,11 +50,12 @@ class _Worker(NamedTuple):
 class BorrowedWorkers:
     borrowed = True
 
-    def __init__(self, client: Any, count: int, timeout: float, needs: Needs) -> None:
+    def __init__(self, client: Any, counts: range, timeout: float, needs: Needs) -> None:
+        """As many as the highest of `counts`, or after a short wait as many as there are."""
         self._client, self._needs = client, needs
         self._versions = survey.versions(needs.libraries, needs.packages)
         self._closed = threading.Event()
-        chosen = self._acquire(count, timeout)
+        self.crew, chosen = self._acquire(counts, timeout)
         try:
             self.addresses = [each.address for each in chosen]
             self.machines = [each.machine for each in chosen if each.machine]
@@ -71,27 +74,28 @@ class BorrowedWorkers:
         self._closed.set()
         self.crew.release()
 
-    def _acquire(self, count: int, timeout: float) -> list[_Worker]:
+    def _acquire(self, counts: range, timeout: float) -> tuple[Crew, list[_Worker]]:
         """All or nothing, so that two jobs never each hold half of what they need."""
         started = time.monotonic()
         while True:
+            count = counts[0 if time.monotonic() - started > _REPLACEMENT_S else -1]
             workers = rpc.start(self._client, self._survey(self._addresses(), count)).result()
-            chosen = _closest([each for each in workers if each.is_free], count)
-            if len(chosen) == count and self._claim(chosen, max(timeout, _ANSWER_S)):
-                return chosen
+            chosen = _best([each for each in workers if each.is_free], counts[-1])
+            if len(chosen) >= count and (crew := self._claim(chosen, max(timeout, _ANSWER_S))):
+                return crew, chosen
             enough = sum(not each.fault for each in workers) >= count
             if time.monotonic() - started > (timeout if enough else min(timeout, _ARRIVAL_S)):
                 raise DistributedError(_shortage(workers, count, timeout))
             time.sleep(random.SystemRandom().uniform(0.3, 1))  # out of step with other jobs
 
-    def _claim(self, workers: list[_Worker], seconds: float) -> bool:
-        self.crew, claimed = Crew(self._client, [each.address for each in workers]), False
+    def _claim(self, workers: list[_Worker], seconds: float) -> Crew | None:
+        crew, is_claimed = Crew(self._client, [each.address for each in workers]), False
         try:
-            claimed = self.crew.claim(seconds)
+            is_claimed = crew.claim(seconds)
         finally:
-            if not claimed:
-                self.crew.release()
-        return claimed
+            if not is_claimed:
+                crew.release()
+        return crew if is_claimed else None
 
     def _addresses(self) -> list[str]:
         async def ask() -> list[str]:
@@ -99,8 +103,10 @@ class BorrowedWorkers:
 
         try:
             return rpc.start(self._client, ask()).result()
-        except (OSError, AttributeError, RuntimeError) as error:  # the last two: it has closed
-            raise DistributedError(f"the scheduler does not answer: {error!r}") from None
+        except (OSError, AttributeError, RuntimeError):  # the last two: the client has closed
+            raise SchedulerLostError(
+                "the scheduler does not answer. It has stopped, is frozen or is cut off."
+            ) from None
 
     async def _survey(self, addresses: list[str], count: int) -> list[_Worker]:
         """A worker that is slow to answer holds the job up only if it is needed."""
@@ -138,7 +144,8 @@ class BorrowedWorkers:
             for name, theirs in facts["versions"].items()
             if theirs != self._versions[name]
         ]
-        return _Worker(address, Machine(**facts["machine"]), facts["holder"], " and ".join(faults))
+        machine, fault = Machine(**facts["machine"]), " and ".join(faults)
+        return _Worker(address, machine, facts["holder"], fault, facts["is_busy"])
 
     def _keep_scheduler_awake(self) -> None:
         """Calls to actors are no tasks, so a scheduler with an idle timeout would shut down."""
@@ -154,10 +161,10 @@ def host_of(address: str) -> str:
     return "127.0.0.1" if address.startswith("inproc:") else get_address_host(address)
 
 
-def _closest(workers: list[_Worker], count: int) -> list[_Worker]:
-    """On as few hosts as possible."""
-    sizes = Counter(host_of(each.address) for each in workers)
-    return sorted(workers, key=lambda each: (-sizes[host_of(each.address)], each.address))[:count]
+def _best(workers: list[_Worker], count: int) -> list[_Worker]:
+    """Idle ones first, and then on as few hosts as possible."""
+    sizes = Counter(host_of(each.address) for each in workers if not each.is_busy)
+    return sorted(workers, key=lambda x: (x.is_busy, -sizes[host_of(x.address)], x.address))[:count]
 
 
 def _shortage(workers: list[_Worker], count: int, timeout: float) -> str:
@@ -173,9 +180,10 @@ def _shortage(workers: list[_Worker], count: int, timeout: float) -> str:
     if len(workers) < count:
         return f"{needs}, one for each rank, and the cluster has {len(workers)}. Start more."
     if (suitable := sum(not each.fault for each in workers)) < count:
+        differs = any(account.startswith("has ") for account in accounts)
+        remedy = " Workers need the same versions as this process." * differs
         return (
-            f"{needs}, and {suitable} of the cluster's {len(workers)} can be used.{details} "
-            "Workers need the same versions as this process."
+            f"{needs}, and {suitable} of the cluster's {len(workers)} can be used.{details}{remedy}"
         )
     free = sum(each.is_free for each in workers)
     return f"{needs}, and after {timeout:g} s {free} of {len(workers)} are free.{details}"

@@ -42,16 +42,22 @@ def connected(options: argparse.Namespace) -> Iterator[Any]:
             raise AddressError("the TLS flags need --scheduler. Give that too.")
         yield None
         return
+    with connected_to(options.scheduler, files) as client:
+        yield client
+
+
+@contextmanager
+def connected_to(scheduler: str, files: dict[str, str]) -> Iterator[Any]:
     from distributed import Client, Security
 
-    address = _address(options.scheduler)
+    address = _address(scheduler)
     if files and not is_encrypted(address):
         raise AddressError(f"{address} does not use TLS. Give a tls:// address, or no TLS flags.")
     try:
         security = Security(**files)
         needs_files = address.startswith("tls:")
         if not security.get_connection_args("client")["ssl_context"] and needs_files:
-            raise ValueError("none are configured")
+            raise ValueError("some are missing")
     except (OSError, ValueError) as error:
         raise AddressError(
             f"the TLS files cannot be used: {error}. Give --tls-ca-file, --tls-cert and --tls-key."
@@ -61,9 +67,20 @@ def connected(options: argparse.Namespace) -> Iterator[Any]:
             client = Client(address, security=security, timeout=_CONNECT_S, set_as_default=False)
         except Exception as error:
             cause = error.__cause__ or error
-            raise DistributedError(f"no scheduler answers at {address}: {cause}") from None
+            raise DistributedError(f"no connection to a scheduler at {address}: {cause}") from None
         with client:
             yield client
+
+
+def require_usable(client: Any, name: str) -> None:
+    from distributed import Client
+
+    if not isinstance(client, Client):
+        raise TypeError(f"{name} must be a distributed.Client, not {type(client).__name__}")
+    if client.asynchronous:
+        raise ValueError(f"a job blocks, so {name} must not be an asynchronous client")
+    if client.status != "running":
+        raise ValueError(f"the client is {client.status}. Make a new one.")
 
 
 def is_encrypted(address: str) -> bool:

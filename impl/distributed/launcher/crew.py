@@ -14,12 +14,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from impl.distributed.errors import DistributedError, RankError
+from impl.distributed.errors import DistributedError, UnsendableError, WorkerLostError
 from impl.distributed.launcher import rpc
 from impl.distributed.launcher.actor import RankActor
 from impl.distributed.launcher.job import Plan
 from impl.distributed.launcher.messages import Blame, Failure, Message, Returned
-from impl.distributed.launcher.watch import OnReport, Watch
+from impl.distributed.launcher.packing import pack
+from impl.distributed.launcher.watch import Supervisor, Watch
 
 _RELEASE_S = 2
 
@@ -66,21 +67,21 @@ class Crew:
         return self._answers({rank: self._call(rank, method, *args) for rank in ranks})
 
     def run(
-        self, plan: Plan, packed: bytes, forward_output: bool, on_report: OnReport
+        self, plan: Plan, packed: bytes, forward_output: bool, supervisor: Supervisor | None
     ) -> list[Any]:
         ranks = range(len(plan.hosts))
         peers = self._actors[: len(ranks)]
         self._answers({rank: self._call(rank, "prepare", rank, plan, peers) for rank in ranks})
         watch = Watch(
             len(ranks),
-            lambda rank, cause: self._call(rank, "abort", plan.name, cause),
+            lambda rank, order: self._call(rank, "obey", plan.name, pack(order)),
             max(plan.timeout, rpc.SILENCE_S),
-            on_report,
+            supervisor,
         )
 
         def check_on(rank: int, call: futures.Future[Any]) -> None:
             if not call.cancelled() and (error := call.exception()):
-                watch.messages.put((rank, Failure(rank, Blame.LOST, self._loss(rank, error))))
+                watch.messages.put((rank, Failure.loss(rank, self._loss(rank, error))))
 
         async def listen(rank: int) -> None:
             message: Message | None = None
@@ -118,7 +119,7 @@ class Crew:
                 answers.append(call.result(rpc.SILENCE_S))
             except Exception as error:
                 self.is_idle = False
-                raise RankError(self._loss(rank, error), rank) from None
+                raise WorkerLostError(self._loss(rank, error), rank) from None
         return answers
 
     def _loss(self, rank: int, error: BaseException) -> str:
@@ -137,7 +138,8 @@ def _unpack(rank: int, packed: bytes) -> Message:
     try:
         return pickle.loads(packed)
     except Exception as error:
-        return Failure(rank, Blame.LOST, f"Rank {rank} sent what cannot be unpickled: {error!r}")
+        summary = f"Rank {rank} sent what cannot be unpickled: {error!r}"
+        return Failure(rank, Blame.LOST, summary, error=UnsendableError)
 
 
 def _holder() -> str:

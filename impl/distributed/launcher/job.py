@@ -1,6 +1,7 @@
 """What a rank knows of the job that it is part of."""
 
 import ctypes
+import queue
 import secrets
 import sys
 import threading
@@ -9,9 +10,19 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from impl.distributed.errors import CollectiveError
-from impl.distributed.launcher.messages import Alarm, Message, Report
+from impl.distributed.launcher.messages import (
+    Abort,
+    Alarm,
+    Answer,
+    Message,
+    Order,
+    Question,
+    Report,
+    Summons,
+)
 
 DEFAULT_TIMEOUT_S = 60
 _VERDICT_S = 2  # how long the driver may take to say who is at fault
@@ -45,11 +56,31 @@ class Job:
         self.tell = tell  # the driver
         self.inboxes: list[deque[bytes]] = [deque() for _ in plan.hosts]  # by sender
         self.aborted: str | None = None  # the cause
+        self.is_summoned = False
         self._news, self._abort = threading.Event(), threading.Event()
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def report(self, value: object) -> None:
         """Hand a value to the driver's `on_report`."""
         self.tell(Report(value))
+
+    def ask(self, value: object) -> Any:
+        """The answer of the driver's `on_question`. The driver may take any time."""
+        self.is_summoned = False
+        self.tell(Question(value))
+        answer = None if self.aborted else self._answers.get()
+        if self.aborted:
+            raise CollectiveError(f"A question to the driver was stopped. {self.aborted}")
+        return answer
+
+    def obey(self, order: Order) -> None:
+        match order:
+            case Answer(value):
+                self._answers.put(value)
+            case Summons():
+                self.is_summoned = True
+            case Abort(cause):
+                self.abort(cause)
 
     def deliver(self, source: int, content: bytes) -> None:
         self.inboxes[source].append(content)
@@ -58,6 +89,7 @@ class Job:
     def abort(self, cause: str) -> None:
         self.aborted = self.aborted or cause
         self._abort.set()
+        self._answers.put(None)
         self.announce()
 
     def fail(self, cause: str, awaited: Sequence[int] = ()) -> CollectiveError:

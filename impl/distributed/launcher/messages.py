@@ -1,15 +1,25 @@
-"""What a rank tells the driver, as plain records."""
+"""What a rank and the driver tell each other, as plain records."""
 
 import enum
 import traceback
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias
 
-from impl.distributed.errors import CollectiveError
+from impl.distributed.errors import CollectiveError, RankError, UnsendableError, WorkerLostError
+from impl.distributed.launcher.packing import PackingError
+
+HEARTBEAT_S = 5  # the longest that a live worker says nothing
 
 
 @dataclass(frozen=True)
 class Report:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Question:
+    """Every rank asks at the same point of its work, and waits for the driver's `Answer`."""
+
     value: Any
 
 
@@ -65,13 +75,35 @@ class Failure:
     blame: Blame
     summary: str
     traceback: str = ""
+    error: type[RankError] = RankError  # what the driver raises if this is the cause
+
+    @classmethod
+    def loss(cls, rank: int, summary: str) -> Self:
+        return cls(rank, Blame.LOST, summary, error=WorkerLostError)
 
     @classmethod
     def of(cls, rank: int, error: BaseException) -> Self:
         explained = traceback.TracebackException.from_exception(error)  # copes with a bad __str__
         summary = f"Rank {rank} raised {type(error).__name__}: {explained}".removesuffix(": ")
         blame = Blame.COLLECTIVE if isinstance(error, CollectiveError) else Blame.RAISED
-        return cls(rank, blame, summary, "".join(explained.format()).rstrip())
+        kind = UnsendableError if isinstance(error, PackingError) else RankError
+        return cls(rank, blame, summary, "".join(explained.format()).rstrip(), kind)
 
 
-Message: TypeAlias = Report | Output | Stall | Alarm | Done | Returned | Failure
+@dataclass(frozen=True)
+class Answer:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Summons:
+    """The driver would like to be asked soon."""
+
+
+@dataclass(frozen=True)
+class Abort:
+    cause: str
+
+
+Message: TypeAlias = Report | Question | Output | Stall | Alarm | Done | Returned | Failure
+Order: TypeAlias = Answer | Summons | Abort

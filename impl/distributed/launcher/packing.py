@@ -2,6 +2,7 @@
 
 import io
 import marshal
+import pickle
 import types
 from collections import ChainMap
 from collections.abc import Sequence
@@ -18,6 +19,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     )
 
 
+class PackingError(TypeError):
+    """A value cannot make the trip."""
+
+
 def pack(value: Any, by_value: Sequence[types.ModuleType] = ()) -> bytes:
     """What `pickle.loads` reads. Functions of a script, a notebook or `by_value` travel whole."""
     for module in by_value:
@@ -26,5 +31,12 @@ def pack(value: Any, by_value: Sequence[types.ModuleType] = ()) -> bytes:
     try:
         _Pickler(buffer).dump(value)
     except Exception as error:
-        raise TypeError(f"a value cannot be sent to another process: {error}") from error
+        raise PackingError(f"a value cannot be sent to another process: {error}") from error
     return buffer.getvalue()
+
+
+def unpack(packed: bytes) -> Any:
+    try:
+        return pickle.loads(packed)
+    except Exception as error:
+        raise PackingError(f"a value that was sent cannot be unpickled: {error!r}") from error

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
+from impl.distributed.errors import DistributedError, WorkerLostError
 from impl.distributed.launcher import scratch
 from impl.distributed.launcher.actor import Shared
 from impl.distributed.launcher.borrowed import BorrowedWorkers, Needs, host_of
@@ -13,7 +14,7 @@ from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S, Plan
 from impl.distributed.launcher.local import LocalWorkers
 from impl.distributed.launcher.machines import Machine
 from impl.distributed.launcher.packing import pack
-from impl.distributed.launcher.watch import OnReport
+from impl.distributed.launcher.watch import Supervisor
 
 R = TypeVar("R")
 
@@ -38,8 +39,10 @@ class Pool:
     def __init__(self, size: int, client: Any = None, needs: Needs | None = None) -> None:
         self.size = size
         self._client, self._needs = client, needs or Needs()
-        self._shared: dict[Shared, Any] = {}
+        self._shared: dict[Shared, tuple[Any, str]] = {}
         self._workers: Workers | None = None
+        self._sent: dict[tuple[int, Shared], str] = {}  # the version that each rank has
+        self.machines = [Machine.here()] * size  # of the latest workers, by rank
 
     def __enter__(self) -> Self:
         return self
@@ -47,21 +50,28 @@ class Pool:
     def __exit__(self, *exception: Any) -> None:
         self.close()
 
-    def start(self, timeout: float = DEFAULT_TIMEOUT_S) -> Workers:
-        """`timeout` is how long to wait for borrowed workers that another job holds."""
-        if not (self._workers and self._workers.all_alive()):
-            self.close()
-            self._sent: set[tuple[int, Shared]] = set()
-            if self._client is None:
-                self._workers = LocalWorkers(self.size)
-            else:
-                self._workers = BorrowedWorkers(self._client, self.size, timeout, self._needs)
-        return self._workers
+    def start(self, timeout: float = DEFAULT_TIMEOUT_S, *, fewest: int | None = None) -> Workers:
+        """`timeout` is how long to wait for borrowed workers that another job holds.
 
-    def share(self, value: Any) -> Shared:
-        """A stand-in for `value` in `run`'s arguments. Each worker is sent the value only once."""
-        handle = Shared(len(self._shared))
-        self._shared[handle] = value
+        With `fewest`, fewer than the pool's size will do if a cluster does not soon have them all.
+        """
+        fewest, workers = fewest or self.size, self._workers
+        if not (workers and workers.all_alive() and len(workers.addresses) >= fewest):
+            self.close()
+            if self._client is None:
+                workers = _start_local(self.size)
+            else:
+                counts = range(fewest, self.size + 1)
+                workers = BorrowedWorkers(self._client, counts, timeout, self._needs)
+            self._workers, self._sent, self.machines = workers, {}, workers.machines
+        return workers
+
+    def share(self, name: str, value: Any, version: str = "") -> Shared:
+        """A stand-in for `value` in `run`'s arguments.
+
+        A worker keeps one value for each name, and is sent it again only if the version changes.
+        """
+        self._shared[handle := Shared(name)] = value, version
         return handle
 
     def run(
@@ -71,13 +81,13 @@ class Pool:
         nprocs: int,
         *,
         timeout: float = DEFAULT_TIMEOUT_S,
-        on_report: OnReport = lambda rank, value: None,
+        supervisor: Supervisor | None = None,
     ) -> list[R]:
         """Call `function(job, *args)` on the first `nprocs` workers; return what each returned."""
         if not 1 <= nprocs <= self.size:
             raise ValueError(f"a pool of {self.size} workers cannot run {nprocs} ranks")
         packed = pack((function, args))
-        workers = self.start(timeout)
+        workers = self.start(timeout, fewest=nprocs)
         plan = Plan(
             tuple(map(host_of, workers.addresses[:nprocs])),
             timeout,
@@ -91,7 +101,10 @@ class Pool:
             for arg in args:
                 if isinstance(arg, Shared):
                     self._send_once(workers.crew, arg, range(nprocs))
-            return workers.crew.run(plan, packed, forward_output, on_report)
+            return workers.crew.run(plan, packed, forward_output, supervisor)
+        except WorkerLostError:
+            workers.all_alive()  # which raises if it is the scheduler that is lost
+            raise
         finally:
             try:
                 if not workers.crew.is_idle:
@@ -105,12 +118,20 @@ class Pool:
             workers.close()
 
     def _send_once(self, crew: Crew, handle: Shared, ranks: range) -> None:
-        if lacking := [rank for rank in ranks if (rank, handle) not in self._sent]:
-            crew.ask(lacking, "keep", handle, pack(self._shared[handle]))
-            self._sent.update((rank, handle) for rank in lacking)
+        value, version = self._shared[handle]
+        if lacking := [rank for rank in ranks if self._sent.get((rank, handle)) != version]:
+            crew.ask(lacking, "keep", handle, pack(value))
+            self._sent |= {(rank, handle): version for rank in lacking}
+
+
+def _start_local(count: int) -> Workers:
+    try:
+        return LocalWorkers(count)
+    except DistributedError:  # one may have been killed as it started
+        return LocalWorkers(count)
 
 
 def are_threads(workers: Workers) -> bool:
     """Whether some worker shares its process with another, or with the driver."""
-    processes = {Machine.here().process, *(each.process for each in workers.machines)}
-    return workers.borrowed and len(processes) <= len(workers.machines)
+    processes = [each.process for each in (Machine.here(), *workers.machines)]
+    return workers.borrowed and len(set(processes)) < len(processes)

@@ -1,13 +1,15 @@
 """State of a whole process that a rank changes for a while. Other ranks may be its threads."""
 
+import logging
 import os
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, chdir, contextmanager
 from typing import Any, Literal, TextIO
 
+from impl import usercode
 from impl.distributed.launcher.messages import Output
 
 _lock = threading.Lock()
@@ -46,6 +48,21 @@ def environment_restored() -> Iterator[None]:
 
 
 @contextmanager
+def left_as_found() -> Iterator[None]:
+    """Undo what programs commonly do to a process that they take for their own."""
+    root = logging.getLogger()
+    handlers, level = list(root.handlers), root.level
+    try:
+        with usercode.forgotten_afterwards(), environment_restored(), chdir(os.curdir):
+            yield
+    finally:
+        for added in set(root.handlers).difference(handlers):
+            added.close()
+        root.handlers[:] = handlers
+        root.setLevel(level)
+
+
+@contextmanager
 def output_sent_to(tell: Callable[[Output], None]) -> Iterator[None]:
     """What this thread prints, in whole lines. Other threads print as before."""
     with once_per_process("output", _streams_replaced):
@@ -76,6 +93,9 @@ class _Stream:
         _diversion.unsent[self._name] += text
         _send(self._name, max(map(_diversion.unsent[self._name].rfind, "\r\n")) + 1)
         return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)

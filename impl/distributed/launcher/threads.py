@@ -1,6 +1,7 @@
-"""A job on plain threads of this process, with no cluster: for trying code before it is sent."""
+"""A job on plain threads of this process, with no cluster."""
 
 import functools
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -8,15 +9,23 @@ from typing import TypeVar
 
 from impl.distributed.launcher.job import Job, Plan, interrupt
 from impl.distributed.launcher.messages import Failure, Message, Returned
-from impl.distributed.launcher.watch import Watch
+from impl.distributed.launcher.watch import Supervisor, Watch
 
 R = TypeVar("R")
 
+_STOP_S = 1  # for a thread to notice the abort, and again to notice that it is interrupted
 
-def run_on_threads(function: Callable[[Job], R], world_size: int, timeout: float) -> list[R]:
-    """`timeout` bounds the whole job, too."""
+
+def run_on_threads(
+    function: Callable[[Job], R],
+    world_size: int,
+    timeout: float,
+    supervisor: Supervisor | None = None,
+) -> list[R]:
+    """Without a `supervisor`, `timeout` bounds the whole job too."""
     plan = Plan(("127.0.0.1",) * world_size, timeout, threaded=True)
-    watch = Watch(world_size, lambda rank, cause: jobs[rank].abort(cause), patience=timeout)
+    patience = math.inf if supervisor else timeout
+    watch = Watch(world_size, lambda rank, order: jobs[rank].obey(order), patience, supervisor)
 
     def post(source: int, peer: int, content: bytes) -> Future[None]:
         jobs[peer].deliver(source, content)
@@ -44,5 +53,10 @@ def run_on_threads(function: Callable[[Job], R], world_size: int, timeout: float
         return watch.results()
     finally:
         if not watch.all_ended:
-            for thread in filter(threading.Thread.is_alive, threads):
-                interrupt(thread)
+            for job in jobs:
+                job.abort("The driver has stopped the job.")
+            for thread in threads:
+                thread.join(_STOP_S)
+                if thread.is_alive():
+                    interrupt(thread)
+                    thread.join(_STOP_S)

@@ -6,25 +6,41 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from impl.distributed.errors import RankError, named
 from impl.distributed.launcher.messages import (
+    HEARTBEAT_S,
+    Abort,
     Alarm,
+    Answer,
     Blame,
     Done,
     Failure,
     Message,
+    Order,
     Output,
+    Question,
     Report,
     Returned,
     Stall,
+    Summons,
 )
 from impl.distributed.launcher.stalls import Stalls
 
-OnReport = Callable[[int, Any], None]
+GRACE_S = 2  # how long ranks get to stop after one has failed, or to part after all are done
 
-_GRACE_S = 2  # how long ranks get to stop after one has failed, or to part after all are done
+
+@dataclass
+class Supervisor:
+    """What the driver does while a job runs. Any thread may set the last two."""
+
+    on_report: Callable[[Any], object] = lambda value: None
+    on_question: Callable[[list[Any]], Any] = lambda by_rank: None
+    stuck: list[int] = field(default_factory=list)  # ranks that did not stop when asked
+    summons: bool = False  # have the ranks ask soon
+    cancellation: str | None = None  # fail the job, with this cause
 
 
 class Watch:
@@ -33,13 +49,14 @@ class Watch:
     def __init__(
         self,
         world_size: int,
-        abort: Callable[[int, str], object],
+        send: Callable[[int, Order], object],
         patience: float,
-        on_report: OnReport = lambda rank, value: None,
+        supervisor: Supervisor | None = None,
     ) -> None:
-        """`abort(rank, cause)` stops a rank. One that is silent for `patience` s is given up."""
+        """A rank that is silent for `patience` seconds is given up."""
         self.messages: queue.SimpleQueue[tuple[int, Message | None]] = queue.SimpleQueue()
-        self._abort, self._patience, self._on_report = abort, patience, on_report
+        self._send, self._patience, self._supervisor = send, patience, supervisor or Supervisor()
+        self._questions: dict[int, Any] = {}
         self._last_heard = dict.fromkeys(range(world_size), time.monotonic())  # of those running
         self._working = set(range(world_size))
         self._results: dict[int, Any] = {}
@@ -65,6 +82,7 @@ class Watch:
             else:
                 if rank in self._last_heard:
                     self._hear(rank, message)
+            self._heed_supervisor()
             self._check_deadlines()
         if self._failures:
             raise self._error()
@@ -74,7 +92,12 @@ class Watch:
         self._last_heard[rank] = now = time.monotonic()
         match message:
             case Report(value):
-                self._on_report(rank, value)
+                self._supervisor.on_report(value)
+            case Question(value):
+                self._questions[rank] = value
+                if self._questions.keys() == self._working and not self._aborted:
+                    by_rank = [self._questions.pop(each) for each in sorted(self._working)]
+                    self._order(Answer(self._supervisor.on_question(by_rank)))
             case Output(stream, text):
                 print(text, end="", file=getattr(sys, stream), flush=True)
             case Stall():
@@ -89,23 +112,35 @@ class Watch:
             case Done():
                 self._working.discard(rank)
                 if not self._working:
-                    self._part_at = now + _GRACE_S
+                    self._part_at = now + GRACE_S
             case Returned(value):
                 self._results[rank] = value
                 del self._last_heard[rank]
             case Failure():
                 self._fail(message)
 
+    def _heed_supervisor(self) -> None:
+        if self._supervisor.summons:
+            self._supervisor.summons = False
+            self._order(Summons())
+        if cause := self._supervisor.cancellation:
+            self._judge(0, cause)
+            self._give_up_at = min(self._give_up_at, time.monotonic() + GRACE_S)
+
     def _check_deadlines(self) -> None:
         now = time.monotonic()
         if now > self._part_at:  # a link broke after the last byte that mattered
             self._stop("The ranks could not take leave of each other.")
         for rank, last in list(self._last_heard.items()):
-            if now > self._give_up_at:
+            is_due, silence = now > self._give_up_at, now - last
+            if is_due:
+                self._supervisor.stuck.append(rank)
+            is_frozen = is_due and silence > 2 * HEARTBEAT_S and self._patience < math.inf
+            if is_frozen or (silence > self._patience and self.messages.empty()):
+                summary = f"Rank {rank} is frozen or cut off: silent for {silence:.0f} s."
+                self._fail(Failure.loss(rank, summary))
+            elif is_due:
                 self._fail(Failure(rank, Blame.STUCK, f"Rank {rank} did not stop when asked."))
-            elif now > last + self._patience and self.messages.empty():
-                silence = f"Rank {rank} is frozen or cut off: silent for {self._patience:g} s."
-                self._fail(Failure(rank, Blame.LOST, silence))
 
     def _judge(self, rank: int, summary: str) -> None:
         """It counts only if some rank goes on to fail, since all of them may handle it."""
@@ -116,14 +151,17 @@ class Watch:
     def _fail(self, failure: Failure) -> None:
         self._failures.append(failure)
         del self._last_heard[failure.rank]
-        self._give_up_at = min(self._give_up_at, time.monotonic() + _GRACE_S)
+        self._give_up_at = min(self._give_up_at, time.monotonic() + GRACE_S)
         self._stop(failure.summary)
 
     def _stop(self, cause: str) -> None:
         if not self._aborted:
             self._aborted = True
-            for rank in self._last_heard:
-                self._abort(rank, cause)
+            self._order(Abort(cause))
+
+    def _order(self, order: Order) -> None:
+        for rank in self._last_heard:
+            self._send(rank, order)
 
     def _error(self) -> RankError:
         """The likeliest cause first, with a traceback, then what else happened."""
@@ -132,12 +170,12 @@ class Watch:
         parts = [cause.summary, others[0].traceback if cause is self._verdict else cause.traceback]
         told = {cause.traceback}
         for failure in others:
-            if failure.blame in (Blame.LOST, Blame.STUCK):
+            if failure.blame in (Blame.LOST, Blame.VERDICT, Blame.STUCK):
                 parts.append(failure.summary)
             elif failure.blame is Blame.RAISED and failure.traceback not in told:
                 told.add(failure.traceback)
                 parts += [failure.summary, failure.traceback]
-        return RankError("\n\n".join(filter(None, parts)), cause.rank)
+        return cause.error("\n\n".join(filter(None, parts)), cause.rank)
 
 
 def _describe_deadlock(calls: dict[int, str]) -> str:

@@ -1,6 +1,7 @@
 """Jobs on clusters that somebody else has started."""
 
 import asyncio
+import logging
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -32,6 +34,8 @@ def traces(dask_worker):
         "holder": getattr(dask_worker, "rankwise_holder", None),
         "environment": dict(os.environ),
         "streams": (type(sys.stdout), type(sys.stderr)),
+        "logging": (logging.root.level, len(logging.root.handlers)),
+        "folder": Path.cwd(),
         "importers": len(sys.meta_path),
         "threads": {each["num_threads"] for each in threadpool_info()},
     }
@@ -60,11 +64,15 @@ def test_auto_keeps_to_one_host_if_it_can_and_to_tls_if_it_cannot(user):
 
 
 def test_a_cluster_is_left_as_it_was_found(user):
-    dist.spawn(total_and_transport, (), 3, user)  # libraries set variables when they load
-    clusters.eventually(lambda: is_free(user))
+    def work(rank):
+        logging.basicConfig(level=logging.DEBUG, force=True)
+        os.environ["MINE"] = "1"
+        os.chdir("..")
+        dist.barrier() if rank != 1 else 1 / 0
+
     before = user.run(traces)
     with pytest.raises(dist.RankError, match="Rank 1 raised ZeroDivisionError"):
-        dist.spawn(lambda rank: dist.barrier() if rank != 1 else 1 / 0, (), 3, user)
+        dist.spawn(work, (), 3, user)
     clusters.eventually(lambda: is_free(user))
     assert user.run(traces) == before
 
@@ -72,7 +80,7 @@ def test_a_cluster_is_left_as_it_was_found(user):
 def test_what_ranks_print_reaches_the_driver(user, capsys):
     def work(rank):
         print("rank", rank)
-        print("no end of line", end="", file=sys.stderr)
+        sys.stderr.writelines(["no end ", "of line"])
 
     dist.spawn(work, (), 2, user)
     out, err = capsys.readouterr()
@@ -83,11 +91,39 @@ def test_a_programs_own_modules_travel_and_are_forgotten(user, tmp_path, monkeyp
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my_work.py").write_text("def work(rank):\n import my_base\n return my_base.x")
+    user.run(lambda: sys.modules.update(my_base=sys))  # somebody else's, of the same name
     for value in (1, 22):
         (tmp_path / "my_base.py").write_text(f"x = {value}")
         assert dist.spawn(__import__("my_work").work, (), 2, user) == [value] * 2
     del sys.modules["my_work"]
-    assert not any(user.run(lambda: {"my_work", "my_base"} & sys.modules.keys()).values())
+    left = user.run(lambda: ("my_work" in sys.modules, sys.modules.pop("my_base") is sys))
+    assert set(left.values()) == {(False, True)}
+
+
+def test_a_worker_that_is_busy_with_a_task_is_passed_over(user, tmp_path):
+    def task():
+        (tmp_path / "started").touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.05)
+
+    running = user.submit(task, workers=[min(user.nthreads())])
+    try:
+        clusters.eventually((tmp_path / "started").exists)
+        assert dist.spawn(total_and_transport, (), 2, user) == [(3, "dask")] * 2
+    finally:
+        (tmp_path / "go").touch()
+    running.result(60)
+
+
+def test_a_job_that_fits_runs_after_a_worker_has_gone_for_good(monkeypatch):
+    monkeypatch.setattr(borrowed, "_REPLACEMENT_S", 0)
+    with clusters.of_threads(2) as client, Pool(2, client) as pool:
+        assert pool.run(lambda job: job.rank, (), 2) == [0, 1]
+        client.cluster.sync(client.cluster.workers[0].close)
+        assert pool.run(lambda job: job.rank, (), 1) == [0]
+        client.close()
+        with pytest.raises(dist.DistributedError, match="the scheduler does not answer"):
+            pool.run(lambda job: job.rank, (), 1)
 
 
 def test_two_jobs_share_a_cluster_and_a_third_learns_who_holds_it(user, tmp_path):

@@ -249,6 +249,20 @@ def test_work_goes_on_while_its_rank_does_something_else(on_ranks, transport, tm
 
 
 @transports
+def test_work_that_nobody_waits_for_is_finished_by_the_end_of_its_group(on_ranks, transport):
+    def work(rank):
+        pair, first, second = dist.new_group(), tensor(LARGE, rank), tensor(LARGE, rank)
+        (dist.irecv if rank else dist.isend)(first, 1 - rank, pair)
+        dist.destroy_process_group(pair)
+        check(first, values(LARGE, 0))
+        first.zero_()
+        (dist.irecv if rank else dist.isend)(second, 1 - rank)
+        return second
+
+    check(on_ranks(2, work, transport=transport)[1], values(LARGE, 0))
+
+
+@transports
 def test_groups_that_overlap_and_work_at_once(on_ranks, transport):
     layout = [[0, 1], [2, 3], [3, 1, 4], [2]]
 

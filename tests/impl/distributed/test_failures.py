@@ -107,6 +107,14 @@ def test_ranks_that_wait_for_each_other_are_told_so(fails, transport):
     fails(work, "Deadlock.* barrier #1 .*rank 1 called recv", transport=transport)
 
 
+def test_a_short_wait_for_work_names_the_late_rank(fails):
+    def work(rank):
+        time.sleep(rank == 2)
+        dist.all_reduce(impl.ones(1), async_op=True).wait(timedelta(seconds=0.2))
+
+    assert fails(work, "Rank 2 kept the others waiting.* after 0.2 s").rank == 2
+
+
 def test_a_slow_rank_is_no_deadlock(on_ranks):
     def work(rank):
         if rank == 0:

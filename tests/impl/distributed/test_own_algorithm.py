@@ -47,9 +47,33 @@ def sends_too_little(exchange, array, combine):
     exchange.send_receive(exchange.peers[0], array[1:], exchange.peers[0], array)
 
 
+def in_whole_chunks(exchange, array, combine):
+    algorithms.hub(exchange, array[: len(array) // 4096 * 4096 or None], combine)
+
+
+def in_floats(exchange, array, combine):
+    algorithms.hub(exchange, values := array.astype(float), combine)
+    array[:] = values
+
+
+def starts_from_zero(exchange, array, combine):
+    algorithms.hub(exchange, array, combine)
+    combine(array, 0, out=array)
+
+
+def returns_its_result(exchange, array, combine):
+    algorithms.hub(exchange, result := array.copy(), combine)
+    return result
+
+
 @pytest.mark.parametrize(
     ("algorithm", "message"),
     [
+        (in_whole_chunks, "of 100003 float32 values"),
+        (in_floats, "int64 values"),
+        (starts_from_zero, "the max of .* ends with 0"),
+        (returns_its_result, "Put the result into the array"),
+        (lambda exchange, array, combine: dist.get_rank(), "no process group on this thread"),
         (powers_of_two_only, "on 3 ranks.*rank 2 of 3 has no peer 3"),
         (drops_the_remainder, "on 2 ranks, for the sum of 1 float32 value: rank 0 ends with"),
         (always_adds, "for the max of 3 int64 values"),

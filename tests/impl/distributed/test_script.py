@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +17,13 @@ import impl as torch
 import impl.distributed as dist
 from sibling import FACTOR
 
+log = open(__file__ + os.environ["RANK"], "w")
+
+def record():
+    log.write("never closed")
+
 if __name__ == "__main__":
+    record()
     assert not dist.is_initialized()
     dist.init_process_group("gloo")
     total = torch.tensor([FACTOR * int(os.environ["RANK"]) + 1])
@@ -36,10 +43,11 @@ def script(tmp_path):
 
 
 def test_a_torchrun_script_runs_with_its_imports_changed(script):
-    flags = ["--standalone", "--nproc-per-node", "2", script, "--timeout", "a b"]
+    flags = ["--standalone", "--master_port=1", "--nproc-per-node", "2", script, "--timeout", "a b"]
     command = [sys.executable, "-m", "impl.distributed.run", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "12 1 2 ['--timeout', 'a b']\n", "")
+    assert Path(script + "1").read_text() == "never closed"
 
 
 def test_it_runs_on_a_cluster_and_a_failure_shows_its_line(script, cluster, tmp_path, capsys):

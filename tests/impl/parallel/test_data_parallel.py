@@ -8,9 +8,10 @@ import torch
 import impl
 import impl.distributed as dist
 from impl import models, nn
+from impl.data.samples import Tensors
 from impl.parallel import DistributedDataParallel
 from impl.parallel.ddp import DDPStrategy
-from impl.parallel.strategy import Samples
+from impl.parallel.strategy import Objective
 from reference_torch import models as torch_models
 from tests.torch_oracle import assert_close, torch_state
 
@@ -32,10 +33,10 @@ def test_gradients_and_weights_equal_one_torch_process(on_ranks, ranks, transpor
     def work(rank):
         model = seeded_mlp(rank)  # the strategy must start from rank 0's
         optimizer = impl.optim.SGD(model.parameters(), lr=0.5)
-        strategy = DDPStrategy(model, optimizer, nn.CrossEntropyLoss())
+        strategy = DDPStrategy(model, optimizer, Objective(nn.CrossEntropyLoss()))
         steps = []
         for batch in batches:
-            loss = strategy.train_step(Samples(impl.tensor(INPUTS), impl.tensor(LABELS)), batch)
+            (loss,) = strategy.train_step(Tensors(impl.tensor(INPUTS), impl.tensor(LABELS)), batch)
             steps.append((loss, [(p.grad, p.detach().clone()) for p in model.parameters()]))
         return steps
 
@@ -254,3 +255,49 @@ def test_replicas_in_a_group_of_their_own(on_ranks):
         return layer.weight.item(), layer.weight.grad.item()
 
     assert on_ranks(4, work) == [(0, 50.5), (1, 505)] * 2
+
+
+def test_backward_into_given_inputs_is_reduced(on_ranks):
+    def work(rank):
+        model = DistributedDataParallel(nn.Linear(1, 1))
+        model(impl.ones(1, 1) * rank).backward(inputs=list(model.parameters()))
+        return model.module.weight.grad.item()
+
+    assert on_ranks(2, work) == [0.5, 0.5]
+
+
+def test_a_buffer_that_backward_needs_survives_a_second_forward_pass(on_ranks):
+    class Masked(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.mask
+
+    def work(rank):
+        layer = Masked(1, 1)
+        layer.register_buffer("mask", impl.full((1,), 3.0))
+        model = DistributedDataParallel(layer)
+        (model(impl.ones(1, 1)) + model(impl.ones(1, 1) * rank)).backward()
+        return layer.weight.grad.item()
+
+    assert on_ranks(2, work) == [4.5, 4.5]
+
+
+def test_overlap_gives_way_where_it_would_be_unsafe(on_ranks):
+    def shared(rank):
+        trunk, calls = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), []
+        both = [DistributedDataParallel(trunk, bucket_cap_mb=0) for _ in range(2)]
+        trunk[0].weight.register_hook(lambda _: calls.append(dist.ledger()["all_reduce"].calls))
+        sum(each(impl.ones(1, 1) * rank) for each in both).backward()
+        return calls, trunk[1].bias.grad.item()
+
+    def unused_beside_sync_batch_norm(rank):
+        layers = nn.Sequential(nn.Linear(1, 1), nn.SyncBatchNorm(1), nn.Linear(1, 1))
+        layers.forward = lambda x: layers[: 2 + rank](x)
+        model = DistributedDataParallel(layers, bucket_cap_mb=0, find_unused_parameters=True)
+        model(impl.randn(4, 1)).sum().backward()
+        return layers[2].bias.grad.item()
+
+    def work(rank):
+        with mock.patch("impl.parallel.data_parallel.spans_hosts", return_value=True):
+            return shared(rank), unused_beside_sync_batch_norm(rank)
+
+    assert on_ranks(2, work) == [(([0], 2), 2)] * 2

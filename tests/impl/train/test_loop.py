@@ -4,26 +4,30 @@ import pytest
 import impl
 from impl import models, nn
 from impl.data.bundled import load_mnist
+from impl.data.samples import Tensors
 from impl.parallel.ddp import DDPStrategy
-from impl.parallel.strategy import Samples
+from impl.parallel.strategy import Objective, accuracy
 from impl.train import loop
+from impl.train.state import TrainState
 
 
 def train_on_mnist(rank, warm):
     data = load_mnist()
     train, test = (
-        Samples(impl.from_numpy(data.standardise(split.inputs[:n])), impl.tensor(split.labels[:n]))
+        Tensors(impl.from_numpy(data.standardise(split.inputs[:n])), impl.tensor(split.labels[:n]))
         for split, n in [(data.train, 5000), (data.test, None)]
     )
     impl.manual_seed(rank)
     model = models.mlp(data.input_shape, 10, (128, 64))
     optimizer = impl.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    strategy = DDPStrategy(model, optimizer, nn.CrossEntropyLoss())
-    state = loop.TrainState(model, optimizer)
+    objective = Objective(nn.CrossEntropyLoss(), {"accuracy": accuracy})
+    strategy, state = DDPStrategy(model, optimizer, objective), TrainState(model, optimizer)
     if warm:
         loop.warm_up(strategy, state, train, 64)
-    epochs = list(loop.fit(strategy, state, train, test, epochs=3, batch_size=64, seed=0))
-    return epochs, {name: each.numpy().tobytes() for name, each in strategy.state_dict().items()}
+    list(loop.fit(strategy, state, train, test, loop.Course(3, 64, 1000, pauses=[7] * warm)))
+    return state.history, {
+        name: each.numpy().tobytes() for name, each in strategy.state_dict().items()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +37,7 @@ def trained(on_ranks):
 
 def test_the_loss_falls_and_the_replicas_stay_bit_identical(trained):
     (epochs, weights), *others = trained
-    first, second, third = (epoch.train_loss for epoch in epochs)
+    first, second, third = (epoch.train.means["loss"] for epoch in epochs)
     assert first > second > third
     assert third < 0.35
     assert all(other_weights == weights for _, other_weights in others)
@@ -45,17 +49,21 @@ def test_evaluation_on_three_ranks_scores_each_image_once(trained, mnist):
         tensor.numpy().flat = np.frombuffer(trained[0][1][name], np.float32)
     guesses = model(impl.from_numpy(mnist.standardise(mnist.test.inputs))).argmax(1).numpy()
     for epochs, _ in trained:
-        assert [epoch.test_samples for epoch in epochs] == [10_000] * 3
-        assert epochs[-1].test_correct == (guesses == mnist.test.labels).sum() > 8800
+        assert [epoch.validation.samples for epoch in epochs] == [10_000] * 3
+        assert (
+            round(epochs[-1].validation.sums["accuracy"])
+            == (guesses == mnist.test.labels).sum()
+            > 8800
+        )
 
 
 def test_an_epochs_traffic_is_its_gradients_alone(trained):
     for epoch in trained[0][0]:
-        traffic = epoch.traffic["all_reduce"]
-        assert (traffic.calls, traffic.payload_bytes) == (79, 79 * 109_386 * 4)
+        payload = 79 * 109_386 * 4
+        assert (epoch.train.payload_bytes, epoch.train.sent_bytes) == (payload, 4 * payload)
 
 
-def test_warming_up_changes_no_bit(trained, on_ranks):
+def test_warming_up_and_pausing_change_no_bit(trained, on_ranks):
     assert on_ranks(3, train_on_mnist, True)[0][1] == trained[0][1]
 
 
@@ -64,12 +72,11 @@ def test_dropout_masks_follow_the_seed_the_step_and_the_rank(on_ranks):
         model, masks = nn.Sequential(nn.Dropout(), nn.Linear(64, 2)), []
         model[0].register_forward_hook(lambda _, args, out: masks.append(out.numpy().tobytes()))
         optimizer = impl.optim.SGD(model.parameters())
-        strategy = DDPStrategy(model, optimizer, nn.CrossEntropyLoss())
-        samples = Samples(impl.ones(4, 64), impl.zeros(4).long())
+        strategy = DDPStrategy(model, optimizer, Objective(nn.CrossEntropyLoss()))
+        samples = Tensors(impl.ones(4, 64), impl.zeros(4).long())
         impl.rand(draws_before)
-        state = loop.TrainState(model, optimizer)
-        list(loop.fit(strategy, state, samples, samples, epochs=2, batch_size=2, seed=0))
-        return masks[:2] + masks[3:5]  # without the evaluations
+        list(loop.fit(strategy, TrainState(model, optimizer), samples, None, loop.Course(2, 2, 2)))
+        return masks
 
     first, second = on_ranks(2, work, 0), on_ranks(2, work, 5)
     assert first == second

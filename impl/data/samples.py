@@ -1,0 +1,89 @@
+"""A whole data set as a rank holds it: any rows of it can be had as one batch."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from impl import dtypes
+from impl.autograd.tensor import Tensor
+from impl.backend import Array
+from impl.creation import as_tensor, from_numpy
+from impl.data.datasets import IterableDataset, Subset, TensorDataset
+from impl.data.loader import DataLoader, default_collate, fetch
+
+
+class Batch(NamedTuple):
+    inputs: Sequence[Tensor]  # the model's arguments
+    targets: Tensor
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, rows: Array | slice) -> Batch: ...
+
+
+class Tensors:
+    """Samples that are rows of tensors. The last tensor has the targets."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self._tensors = tensors
+
+    def __len__(self) -> int:
+        return len(self._tensors[0])
+
+    def take(self, rows: Array | slice) -> Batch:
+        index = rows if isinstance(rows, slice) else from_numpy(rows)
+        *inputs, targets = [each[index] for each in self._tensors]
+        return Batch(inputs, targets)
+
+
+class Collated:
+    """Samples that a data set makes when it is asked, perhaps with random changes."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def take(self, rows: Array | slice) -> Batch:
+        keys = range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()
+        batch = fetch(self._dataset, keys, default_collate)
+        if not (isinstance(batch, list | tuple) and len(batch) > 1):
+            raise TypeError("a sample must be a tuple of the model's inputs and then the target")
+        return Batch(batch[:-1], batch[-1])
+
+
+def as_samples(name: str, data: Any, floats: dtypes.dtype) -> Samples:
+    """From a data set, or a tuple of tensors or arrays. Arrays of reals become `floats`."""
+    if isinstance(data, DataLoader):
+        raise TypeError(f"{name} must be a data set, not a DataLoader. Give its .dataset.")
+    if isinstance(data, tuple | list) and data and all(hasattr(x, "__array__") for x in data):
+        data = TensorDataset(*(_as_tensor(each, floats) for each in data))
+    is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if not is_indexed or isinstance(data, IterableDataset | Tensor | np.ndarray | dict | str):
+        raise TypeError(
+            f"{name} must be a data set with a length, or a tuple such as (inputs, targets), "
+            f"not {type(data).__name__}"
+        )
+    if not len(data):
+        raise ValueError(f"{name} has no samples")
+    source = data
+    while type(source) is Subset:
+        source = source.dataset
+    if type(source) is not TensorDataset:
+        return Collated(data)
+    if len(source.tensors) < 2:
+        raise ValueError(f"{name} needs inputs and targets, and has only one tensor")
+    tensors = source.tensors if data is source else fetch(data, range(len(data)), default_collate)
+    return Tensors(*(each.detach() for each in tensors))
+
+
+def _as_tensor(values: Any, floats: dtypes.dtype) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    array = np.asarray(values)
+    wanted: Any = {"f": floats._numpy, "i": np.int64}.get(array.dtype.kind, array.dtype)
+    return as_tensor(array.astype(wanted, copy=False))

@@ -1,0 +1,59 @@
+"""The command `python -m impl.describe FILE`: what a saved file holds, and whether it is whole."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from impl.serialization import container, models, states
+from impl.serialization.parameters import summarise_parameters
+from impl.train.checkpoints import is_checkpoint
+from impl.train.state import EpochResult
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m impl.describe",
+        description="Check and describe saved weights, models and checkpoints.",
+        epilog="exit status: 0, or 2 if a file cannot be read.",
+    )
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
+    status = 0
+    for path in parser.parse_args(argv).files:
+        try:
+            print(_printable("\n".join(_lines(path))))
+        except (OSError, ValueError) as error:
+            print(_printable(str(error)), file=sys.stderr)
+            status = 2
+    return status
+
+
+def _lines(path: Path) -> Iterator[str]:
+    content = container.read(path)
+    saved, facts = states.nested(path, content), models.facts_of(path, content)
+    kind = "a checkpoint" if is_checkpoint(saved) else "a model" if facts else "tensors"
+    check = "format version {format}, checksum verified" if content.notes else "no checksum"
+    yield f"{path}: {kind}, {path.stat().st_size:,} bytes, {check.format_map(content.notes)}"
+    if is_checkpoint(saved):
+        yield f"place: {saved['epoch']} epochs and {saved['step']} steps"
+        yield f"optimiser: {saved['kinds']['optimizer']}, schedule: {saved['kinds']['schedule']}"
+        for last in map(EpochResult.from_dict, saved["history"][-1:]):
+            yield f"last epoch's loss: {last.train.means['loss']:.4g}"
+    for name, value in facts.items():
+        if name == "architecture":
+            yield repr(models.load_model(path))
+        elif value not in (None, ""):
+            yield f"{name.replace('_', ' ')}: {value}"
+    summary = summarise_parameters(content.tensors)
+    yield f"{len(summary)} tensors with {summary['count'].sum():,} values"
+    if len(summary):
+        yield summary.to_string(float_format="{:.4g}".format)
+
+
+def _printable(text: str) -> str:
+    """A file's own texts must not steer the terminal."""
+    return "".join(x if x.isprintable() or x == "\n" else repr(x)[1:-1] for x in text)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

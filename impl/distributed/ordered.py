@@ -1,0 +1,43 @@
+"""An all-reduce whose rounding does not depend on which rank holds which part."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from impl.autograd.tensor import Tensor
+from impl.backend import dispatch
+from impl.distributed.exchange import Exchange
+from impl.distributed.groups import require_member
+from impl.distributed.operands import form_of
+from impl.distributed.process_group import Collective
+from impl.distributed.routes import Arrays
+
+
+def sum_in_order(rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """The rows of all ranks, added one after another. Rank r has `counts[r]` of them."""
+    group, total = require_member("sum_in_order", None), rows.new_empty(rows.shape[1])
+    arguments = f"{form_of(total._array)} rows={list(counts)}"
+    call = Collective("all_reduce", arguments, partial(_route, counts), 1, rows._array.nbytes)
+    dispatch(group._run, call, False, rows._array, total._array)
+    return total
+
+
+def _route(counts: Sequence[int], exchange: Exchange, inputs: Arrays, outputs: Arrays) -> None:
+    """Each rank collects and adds one slice of every row, and then hands its sum round."""
+    (rows,), (total,) = inputs, outputs
+    rank, ranks = exchange.rank, exchange.world_size
+    bounds = [len(total) * each // ranks for each in range(ranks + 1)]
+    spans = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+    rounds = [((rank + step) % ranks, (rank - step) % ranks) for step in range(1, ranks)]
+    mine, by_rank = total[spans[rank]], {rank: rows[:, spans[rank]]}
+    for to, source in rounds:
+        theirs = np.empty_like(mine, shape=(counts[source], len(mine)))
+        by_rank[source] = exchange.send_receive(to, rows[:, spans[to]], source, theirs)
+
+    mine[:], *others = (row for each in range(ranks) for row in by_rank[each])
+    for row in others:
+        mine += row
+    for to, source in rounds:
+        exchange.send_receive(to, mine, source, total[spans[source]])

@@ -1,0 +1,1 @@
+"""Weights, states and whole models in safetensors files. Nothing is ever unpickled."""

@@ -1,0 +1,88 @@
+"""A safetensors file with a format version and a checksum, gzipped if its name says so."""
+
+import gzip
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import safetensors.numpy
+
+from impl.autograd.tensor import Tensor
+from impl.creation import from_numpy
+from impl.files import write_atomically
+
+File: TypeAlias = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+PREFIX = "rankwise."  # of our keys in the metadata
+_BLANK = "0" * 64  # what stands in the checksum's place while it is computed
+_GZIP = b"\x1f\x8b\x08"
+_TYPES = {"F16": "f2", "F32": "f4", "F64": "f8", "I32": "i4", "I64": "i8", "U8": "u1", "BOOL": "?"}
+
+
+class DamagedFileError(ValueError):
+    """The file is not what was written."""
+
+
+class Content(NamedTuple):
+    tensors: dict[str, Tensor]
+    notes: dict[str, str]  # our metadata, without the prefix. Another program's file has none.
+
+
+def write(f: File, tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> None:
+    # safetensors writes an array's memory as it lies, so it must lie in C order.
+    arrays = {name: np.asarray(x.numpy(force=True), order="C") for name, x in tensors.items()}
+    notes = {**notes, "format": str(FORMAT_VERSION), "sha256": _BLANK}
+    content = safetensors.numpy.save(arrays, {PREFIX + key: text for key, text in notes.items()})
+    content = content.replace(_entry(_BLANK), _entry(hashlib.sha256(content).hexdigest()), 1)
+    if Path(f).suffix == ".gz":
+        content = gzip.compress(content, 6, mtime=0)
+    write_atomically(Path(f), content)
+
+
+def read(f: File) -> Content:
+    content = Path(f).read_bytes()
+    try:
+        if content.startswith(_GZIP) and content[8:9] != b"{":
+            content = gzip.decompress(content)
+        entries = dict(safetensors.deserialize(content))
+    except (safetensors.SafetensorError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise DamagedFileError(
+            f"{f} is not a whole safetensors file. It is cut short, damaged or of another kind: "
+            f"{error}"
+        ) from None
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    metadata = header.get("__metadata__") or {}
+    notes = {k.removeprefix(PREFIX): x for k, x in metadata.items() if k.startswith(PREFIX)}
+    if notes:
+        _verify(f, content, notes)
+    names = sorted(entries, key=lambda name: header[name]["data_offsets"])
+    return Content({name: _tensor(f, name, **entries[name]) for name in names}, notes)
+
+
+def _verify(f: File, content: bytes, notes: Mapping[str, str]) -> None:
+    stated, version = notes.get("sha256", ""), notes.get("format", str(FORMAT_VERSION))
+    blanked = content.replace(_entry(stated), _entry(_BLANK), 1)
+    is_intact = hashlib.sha256(blanked).hexdigest() == stated
+    if version != str(FORMAT_VERSION):
+        newer = f"{f} has format version {version}, and this release reads {FORMAT_VERSION}."
+        if is_intact:
+            raise ValueError(f"{newer} Upgrade rankwise.")
+        raise DamagedFileError(f"{newer} It is damaged, or needs a later rankwise.")
+    if not is_intact:
+        raise DamagedFileError(f"{f} is damaged: its content does not match its checksum")
+
+
+def _entry(checksum: str) -> bytes:
+    return f'"{PREFIX}sha256":"{checksum}"'.encode()
+
+
+def _tensor(f: File, name: str, dtype: str, shape: list[int], data: bytearray) -> Tensor:
+    if dtype not in _TYPES:
+        raise ValueError(f"{f}: {name} is of type {dtype}, which rankwise does not have")
+    return from_numpy(np.frombuffer(data, _TYPES[dtype]).reshape(shape))

@@ -1,0 +1,69 @@
+"""A whole model in one file: its `state_dict` as torch reads it, and the rest in the metadata."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from impl import nn
+from impl.serialization import architecture, container
+from impl.serialization.container import Content, File
+
+
+def save_model(
+    model: nn.Module,
+    f: File,
+    *,
+    description: str = "",
+    version: str = "",
+    epochs: int | None = None,
+    final_loss: float | None = None,
+) -> None:
+    """If it is made of built-in layers alone, `load_model` needs none of its code."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"save_model takes a module, not {type(model).__name__}. See impl.save.")
+    facts: dict[str, Any] = {
+        "description": str(description),
+        "version": str(version),
+        "epochs": None if epochs is None else int(epochs),
+        "final_loss": None if final_loss is None else float(final_loss),
+    }
+    try:
+        facts["architecture"] = architecture.describe(model)
+    except architecture.OwnCodeError as error:
+        facts["needs_code"] = str(error)
+    container.write(f, model.state_dict(), {"model": json.dumps(facts, default=np.generic.item)})
+
+
+def load_model(f: File, model: nn.Module | None = None) -> nn.Module:
+    """Build the saved model. Or fill `model`, from any file of weights, and return that."""
+    content = container.read(f)
+    if "structure" in content.notes:
+        raise ValueError(f"{f} holds more than a model's weights. Read it with impl.load.")
+    if model is not None:
+        try:
+            model.load_state_dict(content.tensors)
+        except RuntimeError as error:
+            raise ValueError(f"{f}: {error}") from None
+        return model
+    facts = facts_of(f, content)
+    if "architecture" not in facts:
+        cause = facts.get("needs_code", "it was not written by save_model")
+        raise ValueError(f"{f} has no architecture, since {cause}. Give the model to load it into.")
+    try:
+        return architecture.rebuild(facts["architecture"], content.tensors)
+    except Exception as error:  # from any layer's constructor
+        raise ValueError(f"{f}: its architecture cannot be built: {error!r}") from None
+
+
+def model_info(f: File) -> dict[str, Any]:
+    """The `description`, `version`, `epochs` and `final_loss` that `save_model` was given."""
+    facts = facts_of(f, container.read(f))
+    return {name: facts.get(name) for name in ("description", "version", "epochs", "final_loss")}
+
+
+def facts_of(f: File, content: Content) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content.notes.get("model", "{}")))
+    except (ValueError, TypeError, RecursionError):
+        raise container.DamagedFileError(f"{f} is damaged: its notes cannot be read") from None

@@ -1,0 +1,66 @@
+"""Copying, comparing and summarising weights, wherever they are: in a model, a dict or a file."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from impl import nn
+from impl.autograd.tensor import Tensor
+from impl.serialization import container
+from impl.serialization.container import File
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Weights: TypeAlias = nn.Module | Mapping[str, Tensor] | File
+
+
+def copy_parameters(source: Weights, target: nn.Module) -> None:
+    """Buffers too. If any name or shape does not fit, nothing is changed."""
+    target.load_state_dict(_tensors(source))
+
+
+def compare_parameters(
+    first: Weights, second: Weights, *, rtol: float = 0, atol: float = 0
+) -> dict[str, float]:
+    """The largest difference in each tensor that differs. An empty dict means that all agree.
+
+    It is infinite where a tensor is missing or has another shape, or where only one side has a NaN.
+    """
+    ours, theirs = _tensors(first), _tensors(second)
+    differences = {}
+    for name in {**ours, **theirs}:
+        if name not in ours or name not in theirs or ours[name].shape != theirs[name].shape:
+            differences[name] = math.inf
+            continue
+        a, b = ours[name].numpy(force=True), theirs[name].numpy(force=True)
+        apart = a != b
+        a, b = a[apart].astype(np.float64), b[apart].astype(np.float64)
+        if (apart := ~np.isclose(a, b, rtol, atol, equal_nan=True)).any():
+            largest = float(np.abs(a[apart] - b[apart]).max())
+            differences[name] = math.inf if math.isnan(largest) else largest
+    return differences
+
+
+def summarise_parameters(weights: Weights) -> "pd.DataFrame":
+    """A row for each tensor. The statistics are those of its finite values."""
+    import pandas as pd
+
+    columns = ["shape", "dtype", "count", "mean", "std", "min", "max", "non_finite"]
+    rows = {name: _summary(tensor) for name, tensor in _tensors(weights).items()}
+    return pd.DataFrame(list(rows.values()), list(rows), columns)
+
+
+def _summary(tensor: Tensor) -> list[Any]:
+    array = tensor.numpy(force=True)
+    finite = array[np.isfinite(array)].astype(np.float64)
+    figures = [f(finite) if finite.size else math.nan for f in (np.mean, np.std, np.min, np.max)]
+    return [array.shape, str(array.dtype), array.size, *figures, array.size - finite.size]
+
+
+def _tensors(weights: Weights) -> Mapping[str, Tensor]:
+    if isinstance(weights, nn.Module):
+        return weights.state_dict()
+    return weights if isinstance(weights, Mapping) else container.read(weights).tensors

@@ -1,0 +1,79 @@
+"""`save` and `load`: tensors, numbers and texts in any nesting.
+
+A `state_dict` is stored under its own names. Anything else, such as a dict of several states and an
+epoch, also gets its structure as JSON in the metadata, with each tensor named by its path.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from impl.autograd.tensor import Tensor
+from impl.devices import Device, require_available
+from impl.serialization import container
+from impl.serialization.container import Content, DamagedFileError, File
+
+
+def save(obj: Any, f: File) -> None:
+    """Write tensors, numbers and texts, in any nesting of dicts, lists and tuples.
+
+    The file at `f` is replaced whole or not at all. A name that ends in .gz gets it gzipped.
+    """
+    tensors: dict[str, Tensor] = {}
+    structure = _describe(obj, "", tensors)
+    is_flat = structure == {"dict": [[name, {"tensor": name}] for name in tensors]}
+    container.write(f, tensors, {} if is_flat else {"structure": json.dumps(structure)})
+
+
+def load(f: File, map_location: Device = None, *, weights_only: bool = True) -> Any:
+    """Read a safetensors file, ours or another program's. It holds only data, whatever the flag."""
+    require_available(map_location)
+    return nested(f, container.read(f))
+
+
+def nested(f: File, content: Content) -> Any:
+    if "structure" not in content.notes:
+        return content.tensors
+    try:
+        return _rebuild(json.loads(content.notes["structure"]), content.tensors)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise DamagedFileError(f"{f} is damaged: its structure cannot be read") from None
+
+
+def _describe(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    """`value` for JSON, with its tensors moved to `tensors`."""
+    if isinstance(value, Tensor):
+        while path in tensors or path == "__metadata__":
+            path += "+"
+        tensors[path] = value
+        return {"tensor": path}
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        return value.item()
+    if isinstance(value, str | int | float | None):
+        return value
+
+    def inner(key: Any, item: Any) -> Any:
+        return _describe(item, f"{path}.{key}" if path else str(key), tensors)
+
+    if isinstance(value, Mapping):
+        return {"dict": [[inner("key", key), inner(key, item)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [inner(index, item) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    raise TypeError(
+        f"save takes tensors, numbers and texts, but {path or 'this'} is {type(value).__name__}. "
+        "Of a model or an optimiser, save its state_dict()."
+    )
+
+
+def _rebuild(node: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(node, list):
+        return [_rebuild(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    if kind == "tensor":
+        return tensors[content]
+    return {"dict": dict, "tuple": tuple}[kind](_rebuild(content, tensors))

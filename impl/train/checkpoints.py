@@ -1,0 +1,60 @@
+"""A folder with the last two checkpoints of one training run. Only the driver writes there."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import impl
+from impl.files import remove_drafts
+
+_KEPT = 2
+_NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
+_KEYS = {"model", "optimizer", "schedule", "kinds", "epoch", "step", "steps", "tally", "history"}
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def save(self, state: Mapping[str, Any]) -> None:
+        """An older one goes only once the new one is safely on the disk."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        impl.save(state, self.folder / f"checkpoint-{state['steps']:09}.safetensors")
+        for path in self._newest_first()[_KEPT:]:
+            path.unlink()
+
+    def newest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The newest one that is whole. If there are only damaged ones, that is an error."""
+        damaged: dict[Path, Exception] = {}
+        for path in self._newest_first():
+            try:
+                state = impl.load(path)
+            except impl.DamagedFileError as error:
+                damaged[path] = error
+                continue
+            if not is_checkpoint(state):
+                raise ValueError(f"{path} is no checkpoint. Move it, or choose another folder.")
+            for each, cause in damaged.items():
+                each.replace(each.with_suffix(".damaged"))  # or it would count among those kept
+                warnings.warn(f"{cause}. Going on from {path.name}.", stacklevel=2)
+            return path, state
+        if damaged:
+            causes = ". ".join(map(str, damaged.values()))
+            raise impl.DamagedFileError(f"{causes}. No earlier checkpoint is left.")
+        return None
+
+    def clear(self) -> None:
+        remove_drafts(self.folder)
+        for path in reversed(self._newest_first()):
+            path.unlink()
+
+    def _newest_first(self) -> list[Path]:
+        matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("checkpoint-*"))
+        by_steps = {int(each[1]): self.folder / each[0] for each in matches if each}
+        return [by_steps[steps] for steps in sorted(by_steps, reverse=True)]
+
+
+def is_checkpoint(saved: Any) -> bool:
+    return isinstance(saved, dict) and saved.keys() >= _KEYS

@@ -1,0 +1,143 @@
+"""What a `Monitor` shows while a fit runs: a progress bar, a log file and a figure."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from impl.train import plots
+
+if TYPE_CHECKING:
+    from impl.train.monitor import Monitor
+
+Row = Mapping[str, Any]
+
+_REDRAW_S = 2
+_DRAWING_SHARE = 0.1  # of the time, at most
+
+
+def chosen(monitor: Monitor, first: float, last: int) -> Iterator[Display]:
+    if monitor.log is not None:
+        yield _Log(Path(monitor.log))
+    if monitor.progress:
+        yield _Bar(first, last)
+    if monitor.figure:
+        yield _LiveFigure(monitor)
+
+
+class Display:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None: ...
+
+    def sample(self, row: Row) -> None: ...
+
+    def epoch(self, row: Row) -> None:
+        self.note(f"epoch {row['epoch']}: {_figures(row)}")
+
+    def note(self, text: str) -> None: ...
+
+
+class _Log(Display):
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("a", buffering=1, encoding="utf-8", errors="replace")
+
+    def __exit__(self, *exception: Any) -> None:
+        self._file.close()
+
+    def sample(self, row: Row) -> None:
+        self.note(f"step {row['step']}: {_figures(row)}")
+
+    def note(self, text: str) -> None:
+        now = datetime.now().astimezone().isoformat(timespec="milliseconds")
+        self._file.write(f"{now} {' '.join(text.split())}\n")
+
+
+class _Bar(Display):
+    """On stderr. Where that is no terminal, only the lines of the epochs."""
+
+    def __init__(self, first: float, last: int) -> None:
+        from rich import console, progress
+
+        self._first, self._last = first, last
+        self._console = console.Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._is_live = self._console.is_terminal or self._console.is_jupyter
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=20),
+            progress.TaskProgressColumn(),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            auto_refresh=False,  # a thread that redraws would take time from the ranks
+            transient=True,
+            disable=not self._is_live,
+        )
+        self._task = self._bar.add_task("starting", total=last - first)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._is_live:
+            self._bar.stop()
+
+    def sample(self, row: Row) -> None:
+        text = f"epoch {row['epoch']:.2f} of {self._last}, loss {row['train_loss']:.4g}"
+        done = row["epoch"] - self._first
+        self._bar.update(self._task, completed=done, description=text, refresh=True)
+
+    def note(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+
+class _LiveFigure(Display):
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor, self._due = monitor, 0.0
+        self._cell = None
+        shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+        if monitor.figure is not True:
+            self._figure = plots.new_figure()
+        elif hasattr(shell, "kernel"):
+            self._figure = plots.new_figure()
+            self._cell = sys.modules["IPython.display"].DisplayHandle()
+            self._cell.display("")
+        else:
+            from matplotlib import pyplot
+
+            self._figure = pyplot.figure(layout="constrained")
+            self._figure.show()
+        self._redraw()  # a path that cannot be written is told before any training
+
+    def __exit__(self, *exception: Any) -> None:
+        self._redraw()
+
+    def sample(self, row: Row) -> None:
+        if time.monotonic() > self._due:
+            self._redraw()
+
+    epoch = sample
+
+    def _redraw(self) -> None:
+        started, monitor = time.monotonic(), self._monitor
+        plots.draw(self._figure, monitor.epochs, monitor.samples)
+        if not isinstance(monitor.figure, bool):
+            plots.save(self._figure, monitor.figure)
+        elif self._cell:
+            self._cell.update(sys.modules["IPython.display"].Image(plots.encoded(self._figure)))
+        else:
+            self._figure.canvas.draw_idle()
+            self._figure.canvas.flush_events()
+        if monitor.samples:
+            self._due = started + max(_REDRAW_S, (time.monotonic() - started) / _DRAWING_SHARE)
+
+
+def _figures(row: Row) -> str:
+    shown = {k: x for k, x in row.items() if k not in ("epoch", "step") and x is not None}
+    return " ".join(f"{k}={x:.0f}" if abs(x) > 999 else f"{k}={x:.4g}" for k, x in shown.items())

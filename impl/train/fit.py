@@ -1,0 +1,91 @@
+"""One call of `Trainer.fit`, as the driver sees it: what happens whenever the ranks pause."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from impl.distributed.launcher.packing import PackingError, pack
+from impl.train.arguments import whole
+from impl.train.callbacks import Callback
+from impl.train.checkpoints import Checkpoints
+from impl.train.state import TrainState
+
+if TYPE_CHECKING:
+    from impl.train.trainer import Trainer
+
+
+class Fit:
+    """The ranks run one leg after another. A leg ends with a loss, a resize or a callback's change,
+    and the next starts from the state of the last pause.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        state: TrainState,
+        callbacks: Sequence[Callback],
+        checkpoint_every: int | None,
+    ) -> None:
+        for each in callbacks:
+            if not isinstance(each, Callback):
+                raise TypeError(f"a callback must be an instance of Callback, not {each!r}")
+        self._trainer, self._state, self._callbacks = trainer, state, callbacks
+        self._by_step = [x for x in callbacks if type(x).on_step is not Callback.on_step]
+        self._checkpoints = trainer.checkpoints and Checkpoints(trainer.checkpoints)
+        self._checkpoint_every = checkpoint_every
+        self.pauses = [whole("a callback's every", each.every) for each in self._by_step]
+        self.pauses += [checkpoint_every] if checkpoint_every else []
+        self.is_stopped = self.is_leg_over = False
+        self.remember()
+
+    def remember(self) -> None:
+        self._last = self._state.state_dict()
+
+    def go_back(self) -> None:
+        """To the last pause. One rank in this process has gone on with the caller's own objects."""
+        self._state.load_state_dict(self._last)
+        self._trainer.monitor._follow(self._state)
+
+    @property
+    def steps(self) -> int:
+        """At the last pause."""
+        return int(self._last["steps"])
+
+    def call(self, method: str) -> None:
+        for each in self._callbacks:
+            getattr(each, method)(self._trainer)
+
+    def at_pause(self, by_rank: list[Any]) -> bool:
+        """Whether these ranks go on."""
+        self._last = by_rank[0]
+        self.go_back()
+        state = self._state
+        due = [each for each in self._by_step if state.steps % each.every == 0]
+        before = self._fingerprint() if due or (self._callbacks and not state.step) else None
+        for each in due:
+            each.on_step(self._trainer)
+        if not state.step:
+            self.call("on_epoch_end")
+        if before:
+            self.is_leg_over |= self._fingerprint() != before
+            self.remember()
+        is_due = bool(self._checkpoint_every and state.steps % self._checkpoint_every == 0)
+        if self._checkpoints and (is_due or not state.step or self.is_stopped):
+            self._checkpoints.save(self._last)
+        return not (self.is_stopped or self.is_leg_over)
+
+    def _fingerprint(self) -> bytes:
+        """Of all that a callback might change. Modes are left out, since the loop sets them."""
+        modes = [(module, module.training) for module in self._state.model.modules()]
+        try:
+            for module, _ in modes:
+                module.training = True
+            with suppress(PackingError):
+                return hashlib.sha256(pack((self._state, self._trainer.loss_fn))).digest()
+            return b"in this process, where the rank sees every change"
+        finally:
+            for module, mode in modes:
+                module.training = mode

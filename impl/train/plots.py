@@ -1,0 +1,70 @@
+"""A `Monitor`'s figure."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from impl.files import write_atomically
+from impl.serialization.container import File
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Rows = Sequence[Mapping[str, Any]]
+
+_TRAIN, _VALIDATION = "#0072b2", "#d55e00"  # colour-blind readers can tell these apart
+_SPEEDS = {"samples_per_s": "samples per second", "communication_share": "share of communication"}
+
+
+def new_figure() -> "Figure":
+    """Not one of pyplot's, which would stay alive until it is closed."""
+    from matplotlib.figure import Figure
+
+    return Figure(layout="constrained")
+
+
+def draw(figure: "Figure", epochs: Rows, samples: Rows) -> "Figure":
+    columns = dict.fromkeys(["train_loss", *(k for row in (*epochs, *samples[-1:]) for k in row)])
+    panels = {x: x.removeprefix("train_") for x in columns if x.startswith("train_")} | _SPEEDS
+    rows = math.ceil(len(panels) / 2)
+    figure.clear()
+    figure.set_size_inches(9, 2.8 * rows)
+    for place, (column, title) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, 2, place, xlabel="epoch")
+        axes.set_ylabel(title, parse_math=False)
+        _line(axes, samples, column, color=_TRAIN, alpha=0.3, linewidth=1)
+        _line(axes, epochs, column, color=_TRAIN, marker=".", label="training")
+        if column in _SPEEDS:
+            axes.set_ylim(0, 1 if column == "communication_share" else None)
+        else:
+            _line(
+                axes,
+                epochs,
+                f"validation_{title}",
+                color=_VALIDATION,
+                marker=".",
+                label="validation",
+            )
+        axes.grid(alpha=0.3)
+    if epochs:
+        figure.axes[0].legend(frameon=False)
+    return figure
+
+
+def encoded(figure: "Figure", kind: str = "png") -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format=kind)
+    return content.getvalue()
+
+
+def save(figure: "Figure", path: File) -> None:
+    """Whole or not at all, since a viewer may be following the file."""
+    write_atomically(Path(path), encoded(figure, Path(path).suffix[1:] or "png"))
+
+
+def _line(axes: "Axes", rows: Rows, column: str, **style: Any) -> None:
+    if points := [(row["epoch"], row[column]) for row in rows if column in row]:
+        axes.plot(*zip(*points, strict=True), **style)

@@ -1,0 +1,82 @@
+"""All that training needs to go on from where it is, on any number of ranks."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from impl import nn, optim
+from impl.train.tally import Tally
+
+_NUMBERS = ("seed", "epoch", "step", "steps", "order")
+
+
+@dataclass(frozen=True)
+class EpochResult:
+    epoch: int  # counted from 1
+    train: Tally
+    validation: Tally | None
+    workers: int  # at its end, as is the next
+    lr: float | None
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        tallies = {key: saved[key] and Tally(**saved[key]) for key in ("train", "validation")}
+        return cls(**{**saved, **tallies})
+
+
+@dataclass
+class TrainState:
+    model: nn.Module
+    optimizer: optim.Optimizer
+    schedule: optim.lr_scheduler.LRScheduler | None = None  # stepped with the optimiser
+    seed: int = 0  # the whole random state: each step's streams derive from it and the place
+    epoch: int = 0  # epochs finished
+    step: int = 0  # steps finished in the current epoch
+    steps: int = 0  # and in all epochs
+    order: str = ""  # the samples that the current epoch runs through, in words
+    tally: Tally = field(default_factory=Tally)  # of the current epoch. Its samples are used up.
+    history: list[EpochResult] = field(default_factory=list)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy, which training does not change."""
+        parts = {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "schedule": self.schedule and self.schedule.state_dict(),
+        }
+        return {
+            **copy.deepcopy(parts),
+            **{name: getattr(self, name) for name in _NUMBERS},
+            "kinds": self._kinds(),
+            "tally": asdict(self.tally),
+            "history": list(map(asdict, self.history)),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for part, kind in self._kinds().items():
+            if saved["kinds"][part] != kind:
+                raise ValueError(f"its {part} is {saved['kinds'][part]}, but this one is {kind}")
+        self.model.load_state_dict(saved["model"])
+        self.optimizer.load_state_dict(saved["optimizer"])
+        if self.schedule:
+            self.schedule.load_state_dict(copy.deepcopy(saved["schedule"]))
+        vars(self).update({name: saved[name] for name in _NUMBERS})
+        self.tally = Tally(**saved["tally"])
+        self.history = list(map(EpochResult.from_dict, saved["history"]))
+
+    def load_checkpoint(self, path: Path, saved: Mapping[str, Any]) -> None:
+        """All of it or nothing. `path` is for the message."""
+        before = self.state_dict()
+        try:
+            self.load_state_dict(saved)
+        except (RuntimeError, ValueError, LookupError, TypeError) as error:
+            self.load_state_dict(before)
+            raise ValueError(f"{path} does not fit this training run: {error}") from None
+
+    def _kinds(self) -> dict[str, str]:
+        return {
+            "optimizer": type(self.optimizer).__name__,
+            "schedule": type(self.schedule).__name__ if self.schedule else "none",
+        }

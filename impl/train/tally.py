@@ -1,0 +1,58 @@
+"""What a stretch of training or an evaluation came to, over all ranks."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import impl
+import impl.distributed as dist
+from impl.backend import Array
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The same on every rank, so it outlives the ranks that made it. Tallies add up."""
+
+    samples: int = 0
+    sums: Mapping[str, float] = field(default_factory=dict)  # of the loss and each metric
+    seconds: float = 0.0  # of the slowest rank
+    compute_s: float = 0.0  # the mean over the ranks, as is the next
+    communication_s: float = 0.0
+    payload_bytes: int = 0  # the most that a rank handed to all-reduces
+    sent_bytes: int = 0  # by all ranks
+
+    def __add__(self, other: "Tally") -> "Tally":
+        totals = {k: x + vars(other)[k] for k, x in vars(self).items() if k != "sums"}
+        return Tally(sums={k: self.sums.get(k, 0) + x for k, x in other.sums.items()}, **totals)
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: total / self.samples for name, total in self.sums.items()}
+
+
+class Meter:
+    """Runs from when it is made. Every rank makes one, and all stop it together."""
+
+    def __init__(self) -> None:
+        dist.barrier()
+        self._before, self._started = dist.ledger(), time.perf_counter()
+
+    def stop(self, samples: int, names: Sequence[str], sums: Array) -> Tally:
+        """Takes this rank's part of the samples and their sums."""
+        seconds = time.perf_counter() - self._started
+        spent = {kind: total - self._before[kind] for kind, total in dist.ledger().items()}
+        traffic = sum(spent.values(), dist.Traffic())
+        mine = [samples, seconds, traffic.seconds, spent["all_reduce"].payload_bytes]
+        own = impl.tensor([*mine, traffic.sent_bytes, *sums], dtype=impl.float64)
+        table = own.new_empty(dist.get_world_size(), len(own))
+        dist.all_gather(table.unbind(), own)
+        counts, times, waits, payloads, sent, *parts = table.numpy().T
+        return Tally(
+            int(counts.sum()),
+            {name: float(part.sum()) for name, part in zip(names, parts, strict=True)},
+            float(times.max()),
+            float((times - waits).mean()),
+            float(waits.mean()),
+            int(payloads.max()),
+            int(sent.sum()),
+        )

@@ -1,0 +1,300 @@
+"""`Trainer`: a model and data in, a trained model out, on any number of workers."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import impl
+from impl import nn, optim
+from impl.data.samples import Samples, as_samples
+from impl.distributed.errors import WorkerLostError, named
+from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S
+from impl.distributed.launcher.watch import GRACE_S, Supervisor
+from impl.distributed.spawning import check_connection
+from impl.files import held
+from impl.generator import own_stream
+from impl.optim.lr_scheduler import LRScheduler
+from impl.parallel.shards import require_shardable
+from impl.parallel.strategy import LossFunction, Objective
+from impl.serialization.container import File
+from impl.train import arguments, ranks, recovery
+from impl.train.arguments import whole
+from impl.train.callbacks import Callback
+from impl.train.checkpoints import Checkpoints
+from impl.train.fit import Fit
+from impl.train.loop import Course
+from impl.train.monitor import Monitor
+from impl.train.state import TrainState
+from impl.train.team import Task, Team, UnavailableError
+
+R = TypeVar("R")
+Workers = int | Literal["auto"]
+
+_SAMPLES_PER_RANK = 16  # of a batch. With fewer, a further worker costs more than it saves.
+
+
+class Trainer:
+    """docs/training.md describes the arguments."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        loss_fn: LossFunction,
+        workers: Workers = "auto",
+        scheduler: Any = None,
+        metrics: Any = None,
+        *,
+        schedule: LRScheduler | None = None,
+        monitor: Monitor | None = None,
+        checkpoints: File | None = None,
+        checkpoint_every: int | None = None,
+        shards: int | None = None,
+        seed: int | None = None,
+        retries: int = recovery.RETRIES,
+        threads: int = 1,
+        transport: str = "auto",
+        timeout: float = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        if isinstance(scheduler, LRScheduler) and schedule is None:  # what torch means by the word
+            scheduler, schedule = None, scheduler
+        arguments.require_trainable(model, optimizer, schedule, loss_fn)
+        if not isinstance(monitor, Monitor | None):
+            raise TypeError(f"monitor must be a Monitor, not {monitor!r}")
+        self.loss_fn, self.monitor = loss_fn, monitor or Monitor()
+        self.checkpoints = None if checkpoints is None else Path(checkpoints)
+        self.first_epoch, self.resumed = 0, False  # of the latest fit
+        self._metrics = None if metrics is None else arguments.named_metrics(metrics)
+        self._checkpoint_every = _optional("checkpoint_every", checkpoint_every)
+        self._shards, self._threads = _optional("shards", shards), whole("threads", threads)
+        self._retries, self._transport = whole("retries", retries, 0), transport
+        if shards:
+            require_shardable(model)
+        seed = impl.randint(2**62, ()).item() if seed is None else whole("seed", seed, 0)
+        self._state = TrainState(model, optimizer, schedule, seed)
+        self._epochs_asked_for = 0  # by earlier fits. A checkpoint may be further on.
+        self._fit: Fit | None = None
+        self._supervisor = Supervisor()
+        self._busy, self._is_closed = threading.RLock(), False
+        self._wanted = _workers(workers)
+        self._team = Team(scheduler or "processes", timeout)
+        check_connection(transport, timeout, self._team.client)
+        self._size = self._size_for(None)
+
+    @property
+    def model(self) -> nn.Module:
+        return self._state.model
+
+    @property
+    def optimizer(self) -> optim.Optimizer:
+        return self._state.optimizer
+
+    @property
+    def workers(self) -> int:
+        return self._size
+
+    @property
+    def epoch(self) -> int:
+        """Epochs finished, over all fits."""
+        return self._state.epoch
+
+    @property
+    def steps(self) -> int:
+        return self._state.steps
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int,
+        batch_size: int,
+        validation: Any = None,
+        shuffle: bool = True,
+        *,
+        callbacks: Sequence[Callback] = (),
+    ) -> Monitor:
+        """Train for `epochs` more. If it raises, the model is as it was at the last pause."""
+        last = self._epochs_asked_for + whole("epochs", epochs, 0)
+        self._batch_size = batch_size = whole("batch_size", batch_size)
+        train = self._samples("data", data)
+        scored = None if validation is None else self._samples("validation", validation)
+        with self._in_use(), ExitStack() as stack:
+            if self._fit:
+                raise RuntimeError("a callback cannot start another fit")
+            if self.checkpoints:
+                self.checkpoints.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(held(self.checkpoints))
+            source = self._resume()
+            fit = self._fit = Fit(self, self._state, list(callbacks), self._checkpoint_every)
+            stack.callback(self._end_fit, last)
+            self.first_epoch, self._size = self._epochs_asked_for, self._size_for(batch_size)
+            course = Course(last, batch_size, batch_size, bool(shuffle), fit.pauses)
+            parts = ["train", "validation"] if scored else ["train"]
+            names = self._kit(train).objective.names(training=True)
+            columns = [f"{part}_{name}" for part in parts for name in names]
+            stack.enter_context(self.monitor._watching(columns, min(self.epoch, last), last))
+            if source:
+                self.monitor._note(f"resumed from {source}")
+            fit.call("on_fit_start")
+            while self.epoch < last and not fit.is_stopped:
+                self._run_leg(fit, {"train": train, "scored": scored}, course)
+            fit.call("on_fit_end")
+        return self.monitor
+
+    def evaluate(self, data: Any, batch_size: int = 256) -> dict[str, float]:
+        """The mean loss and metrics, with each sample scored once."""
+        samples, args = self._samples("data", data), (whole("batch_size", batch_size),)
+        task = Task(ranks.evaluate, self._kit(samples), {"scored": samples}, args, Supervisor())
+        with self._in_use():
+            if self._fit:  # from a callback, while the workers are taken
+                return self._team.run_here(task).means
+            return self._run(task, lambda: self.steps, lambda: None).means
+
+    def resize(self, workers: Workers) -> None:
+        """At once from a callback, and from another thread within the monitor's interval."""
+        self._wanted = _workers(workers)
+        size, self._size = self._size, self._size_for(self._batch_size if self._fit else None)
+        if self._fit and size != self._size:
+            self._fit.is_leg_over = self._supervisor.summons = True
+
+    def stop(self) -> None:
+        """End the fit, as soon as `resize` would act. The next one goes on from that step."""
+        if self._fit:
+            self._fit.is_stopped = self._supervisor.summons = True
+
+    def save(self, path: File, description: str = "", version: str = "") -> None:
+        """`impl.save_model`, with the number of epochs and the last one's training loss."""
+        history = self._state.history
+        impl.save_model(
+            self.model,
+            path,
+            description=description,
+            version=version,
+            epochs=self.epoch,
+            final_loss=history[-1].train.means["loss"] if history else None,
+        )
+
+    def close(self, timeout: float = 30) -> None:
+        """Stop any fit, and wait that long for it. Then end the workers, or give them back."""
+        self._is_closed = True
+        self.stop()
+        if not self._busy.acquire(timeout=max(0, timeout - GRACE_S)):
+            supervisor = self._supervisor
+            supervisor.cancellation = "The trainer was closed."
+            is_free = self._busy.acquire(timeout=10 * GRACE_S)  # a callback may be what is stuck
+            if supervisor.stuck or not is_free:
+                who = named(supervisor.stuck) if supervisor.stuck else "a callback"
+                warnings.warn(f"close: {who} did not stop within {timeout:g} s", stacklevel=2)
+            if not is_free:
+                self._team.close()
+                return
+        try:
+            if not self._fit:  # else this is a callback, and the fit's end sees to it
+                self._team.close()
+        finally:
+            self._busy.release()
+
+    def _run_leg(self, fit: Fit, data: dict[str, Samples | None], course: Course) -> None:
+        kit, args = self._kit(data["train"]), (course, self.monitor.interval)
+        fit.is_leg_over = False
+        fit.remember()
+        task = Task(ranks.train, kit, data, args, Supervisor(self.monitor._take, fit.at_pause))
+        try:
+            self._run(task, lambda: fit.steps, fit.go_back)
+        except BaseException as error:
+            fit.go_back()
+            self.monitor._note(f"stopped by {type(error).__name__}: {error}")
+            raise
+
+    def _run(self, task: Task[R], progress: Callable[[], int], go_back: Callable[[], None]) -> R:
+        has_lost = False
+
+        def on_loss(error: WorkerLostError) -> None:
+            nonlocal has_lost
+            has_lost = True
+            go_back()
+            self._warn(f"{str(error).splitlines()[0]} Going on from step {self.steps}.")
+
+        def attempt() -> R:
+            try:
+                size = self._team.gather(wanted := self._size, task, or_fewer=has_lost)
+                if size < wanted:
+                    self._wanted = self._size = size
+                    self._warn(f"No worker took the place of the lost one. Going on with {size}.")
+                if self._fit:
+                    self.monitor._note(f"training from step {self.steps} with workers={size}")
+                task.supervisor.summons = bool(self._fit and self._fit.is_stopped)
+                return self._team.run(size, task)
+            except UnavailableError as cause:
+                self._warn(f"Using one worker, in this process, because {cause}")
+            self._team.leave_cluster()
+            self._wanted = self._size = 1
+            go_back()
+            return self._team.run_here(task)
+
+        self._supervisor = task.supervisor
+        return recovery.surviving(attempt, progress, on_loss, self._retries)
+
+    def _resume(self) -> Path | None:
+        """From the newest checkpoint, if that is further on than this trainer."""
+        found = Checkpoints(self.checkpoints).newest() if self.checkpoints else None
+        if found and found[1]["steps"] > self.steps:
+            self._state.load_checkpoint(*found)
+            self.monitor._follow(self._state)
+        else:
+            found = None
+        self.resumed = bool(found) or self.epoch > self._epochs_asked_for
+        return found[0] if found else None
+
+    def _end_fit(self, last: int) -> None:
+        self._fit, self._epochs_asked_for = None, min(last, self.epoch)
+        self.optimizer.zero_grad()
+        if self._is_closed:
+            self._team.close()
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        if self._is_closed and not self._fit:
+            raise RuntimeError("the trainer is closed. Make a new one.")
+        if not self._busy.acquire(blocking=False):
+            raise RuntimeError("the trainer is in use by another thread")
+        try:
+            yield
+        finally:
+            self._busy.release()
+
+    def _size_for(self, batch_size: int | None) -> int:
+        if self._wanted != "auto":
+            return self._wanted
+        fed = batch_size and max(1, batch_size // _SAMPLES_PER_RANK)
+        return min(filter(None, (self._team.natural_size(self._threads), fed, self._shards)))
+
+    def _samples(self, name: str, data: Any) -> Samples:
+        reals = (each.dtype for each in self.model.parameters() if each.is_floating_point())
+        return as_samples(name, data, next(reals, impl.float32))
+
+    def _kit(self, samples: Any) -> ranks.Kit:
+        with own_stream(0):  # a data set may draw
+            metrics = arguments.default_metrics(samples) if self._metrics is None else self._metrics
+        objective = Objective(self.loss_fn, metrics)
+        return ranks.Kit(self._state, objective, self._shards, self._transport, self._threads)
+
+    def _warn(self, text: str) -> None:
+        self.monitor._note(text)
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+
+def _workers(value: Any) -> Workers:
+    return "auto" if value == "auto" else whole("workers", value, otherwise=', or "auto"')
+
+
+def _optional(name: str, value: Any) -> int | None:
+    return None if value is None else whole(name, value)

@@ -1,0 +1,168 @@
+import errno
+import os
+import signal
+
+import pytest
+
+import impl
+import impl.distributed as dist
+from impl import nn
+from impl.distributed.errors import WorkerLostError
+from impl.distributed.launcher import borrowed
+from impl.train import Trainer, recovery
+from tests import clusters
+from tests.impl.train.small import BATCH, DATA, At, bits, network, trained, trainer
+
+
+def crash(trainer):
+    raise KeyboardInterrupt
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """With the checkpoints of steps 8 and 10."""
+    with pytest.raises(KeyboardInterrupt):
+        trained(checkpoints=tmp_path, checkpoint_every=2, callbacks=[At({11: crash})])
+    return tmp_path
+
+
+def newest(folder):
+    return max(folder.glob("checkpoint-*.safetensors"))
+
+
+@pytest.mark.parametrize("kind", ["adam", "momentum"])
+@pytest.mark.parametrize("workers", [1, 3])
+def test_stopping_in_an_epoch_and_resuming_changes_no_bit(kind, workers, tmp_path):
+    whole, options = trained(workers, kind=kind), {"kind": kind, "checkpoints": tmp_path}
+    assert trained(workers, callbacks=[At({8: Trainer.stop})], **options).steps == 8
+    with pytest.raises(KeyboardInterrupt):
+        trained(workers, callbacks=[At({16: crash})], checkpoint_every=5, **options)
+    assert newest(tmp_path).name == "checkpoint-000000015.safetensors"
+    other_start = nn.Sequential(*network())
+    nn.init.zeros_(other_start[0].weight)
+    resumed = trained(workers, model=other_start, seed=77, **options)
+    assert bits(resumed) == bits(whole) == bits(trained(workers, **options))
+    for ours, expected in zip(resumed.monitor.epochs, whole.monitor.epochs, strict=True):
+        assert ours["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-12)
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda x: x[:-9] + bytes([x[-9] ^ 4]) + x[-8:], "does not match its checksum"),
+        (lambda x: x[: len(x) // 2], "cut short"),
+        (lambda x: b"", "cut short"),
+    ],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(folder, damage, cause):
+    newest(folder).write_bytes(damage(newest(folder).read_bytes()))
+    message = f"checkpoint-000000010.safetensors .*{cause}.* from checkpoint-000000008"
+    with pytest.warns(UserWarning, match=message):
+        assert bits(trained(checkpoints=folder)) == bits(trained())
+
+
+def test_with_no_whole_checkpoint_it_does_not_start_over_unasked(folder):
+    for path in folder.glob("checkpoint-*"):
+        path.write_bytes(b"")
+    with pytest.raises(impl.DamagedFileError, match="No earlier checkpoint is left"):
+        trained(checkpoints=folder)
+
+
+def test_a_checkpoint_of_a_later_release_is_left_alone(folder, monkeypatch):
+    state = impl.load(path := newest(folder))
+    with monkeypatch.context() as later:
+        later.setattr("impl.serialization.container.FORMAT_VERSION", 2)
+        impl.save(state, path)
+    with pytest.raises(ValueError, match=f"{path} has format version 2.*Upgrade"):
+        trained(checkpoints=folder)
+    assert path.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (
+            {"model": nn.Sequential(nn.Linear(6, 3))},
+            r"0.weight has shape \(9, 6\), expected \(3, 6",
+        ),
+        ({"kind": "momentum"}, "its optimizer is Adam, but this one is SGD"),
+        ({"schedule": None}, "its schedule is CosineAnnealingLR, but this one is none"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(folder, options, cause):
+    with trainer(checkpoints=folder, **options) as made:
+        before = bits(made)
+        with pytest.raises(ValueError, match=f"{newest(folder)} does not fit.*{cause}"):
+            made.fit(DATA, 3, BATCH)
+    assert bits(made) == before
+
+
+def test_a_full_disk_loses_neither_the_last_checkpoint_nor_the_model(folder, monkeypatch):
+    def disk_full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = sorted(folder.glob("*.*"))
+    with trainer(checkpoints=folder) as made:
+        with monkeypatch.context() as full:
+            full.setattr(os, "fsync", disk_full)
+            with pytest.raises(OSError, match=r"No space left.*checkpoint-000000012\.safetensors"):
+                made.fit(DATA, 3, BATCH)
+        assert (made.steps, sorted(folder.glob("*.*"))) == (12, before)
+        made.fit(DATA, 1, BATCH)
+    assert bits(made) == bits(trained())
+
+
+def test_two_trainers_cannot_write_one_folder(tmp_path):
+    second = At({1: lambda _: trained(checkpoints=tmp_path)})
+    with pytest.raises(OSError, match=f"process {os.getpid()} on .* is writing to {tmp_path}"):
+        trained(checkpoints=tmp_path, callbacks=[second])
+
+
+def dying_once(marker):
+    """A loss function that kills rank 1 in its tenth call."""
+    calls = []
+
+    def loss_fn(output, targets):
+        calls.append(1)
+        if len(calls) == 10 and dist.get_rank() == 1 and not marker.exists():
+            marker.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return nn.functional.cross_entropy(output, targets)
+
+    return loss_fn
+
+
+@pytest.mark.parametrize("where", ["processes", "cluster"])
+def test_a_killed_worker_is_replaced_and_changes_no_bit(where, tmp_path, request, monkeypatch):
+    monkeypatch.setattr(borrowed, "_REPLACEMENT_S", 100)
+    monkeypatch.setattr(borrowed, "_ARRIVAL_S", 100)
+    scheduler = where if where == "processes" else request.getfixturevalue(where).user
+    with trainer(3, scheduler, shards=4) as made:
+        made.loss_fn = dying_once(tmp_path / "killed")
+        with pytest.warns(RuntimeWarning, match="Rank 1 died.* Going on from step 6"):
+            made.fit(DATA, 3, BATCH)
+    assert (made.workers, bits(made)) == (3, bits(trained(1, shards=4)))
+    assert [row["step"] for row in made.monitor.samples] == [6, 12, 18]
+
+
+def test_with_no_replacement_the_survivors_go_on(monkeypatch):
+    monkeypatch.setattr(borrowed, "_REPLACEMENT_S", 0)
+    with clusters.of_threads(3) as client:
+        lose = At({8: lambda _: client.cluster.sync(client.cluster.workers[1].close)})
+        with pytest.warns(RuntimeWarning) as caught:
+            made = trained(3, client, shards=4, callbacks=[lose])
+    assert "Going on with 2" in str(caught[-1].message)
+    assert (made.workers, bits(made)) == (2, bits(trained(1, shards=4)))
+
+
+def test_retries_are_bounded_unless_there_is_progress_between_them():
+    reached, steps = [0], iter([0, 5, 5, 9, 9, 9, 9])
+
+    def attempt():
+        reached.append(next(steps))
+        raise WorkerLostError("Rank 2 died.", 2)
+
+    with pytest.raises(dist.RankError, match=r"Gave up after 2 retries from step 9\. Rank 2 died"):
+        recovery.surviving(attempt, lambda: reached[-1], id, retries=2)
+    assert list(steps) == [9]
