@@ -8,7 +8,7 @@ sweep: .venv/installed
 	$(BIN)/python -m harness.run experiments/dp_sweep.yaml
 
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ ever finished, and be training again within 15 s of a worker's death.
 
 import argparse
 import contextlib
+import csv
 import json
 import random
 import statistics
@@ -18,7 +19,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import pandas as pd
 import psutil
 
 import impl
@@ -66,17 +66,18 @@ class Sweep:
         """By seed, once the sweep has ended."""
         status = self._driver.wait(_PATIENCE_S)
         _require(status == 0, f"it ended with {status}:\n{(self._folder / 'log').read_text()}")
-        runs = pd.read_csv(self._folder / "out" / "runs.csv", float_precision="round_trip")
-        times = dict(zip(runs["run_id"], runs["total_time_s"], strict=True))
+        runs = list(csv.DictReader((self._folder / "out" / "runs.csv").read_text().splitlines()))
+        times = {run["run_id"]: float(run["total_time_s"]) for run in runs}
         _require(self._finished.items() <= times.items(), "a finished result was lost")
         return {
-            seed: impl.load(self._runs / run_id / "model.safetensors")
-            for seed, run_id in zip(runs["seed"], runs["run_id"], strict=True)
+            int(run["seed"]): impl.load(self._runs / run["run_id"] / "model.safetensors")
+            for run in runs
         }
 
     def end(self) -> None:
-        self._driver.kill()
-        self._driver.wait()
+        if self._driver.poll() is None:
+            self._driver.kill()
+            self._driver.wait()
 
     def _start(self) -> None:
         command = [sys.executable, "-m", "harness.run", "sweep.yaml", "--out", "out"]

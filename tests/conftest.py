@@ -12,6 +12,15 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two halves that can run side by side, each with the workers that its tests share."""
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("harness" if "/harness/" in item.nodeid else "rest")
+        )
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _test_code_travels_by_value(request):
     """So that workers do not import the test's module, and torch with it."""

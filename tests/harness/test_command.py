@@ -11,6 +11,7 @@ import pytest
 
 from harness import run
 from impl.distributed.launcher import pool
+from tests.clusters import eventually
 
 QUICK = Path(__file__).parents[2] / "experiments" / "quick.yaml"
 
@@ -93,7 +94,7 @@ def once_printed(text):
     ],
 )
 def test_ctrl_c_leaves_no_process_and_no_shared_memory(tmp_path, wait, number, finished_runs):
-    shared_before = set(Path("/dev/shm").iterdir())
+    shared_before = set(Path("/dev/shm").glob("rankwise-*"))
     process = start(tmp_path, "--set", "workers=2", f"epochs={25 if finished_runs else 1000}")
     try:
         wait(process)
@@ -107,7 +108,8 @@ def test_ctrl_c_leaves_no_process_and_no_shared_memory(tmp_path, wait, number, f
     assert len(err.splitlines()) == (number == signal.SIGINT)
     _, alive = psutil.wait_procs(children, timeout=5)
     assert [child for child in alive if child.status() != psutil.STATUS_ZOMBIE] == []
-    assert set(Path("/dev/shm").iterdir()) <= shared_before
+    # Another test's job may be setting up just now.
+    eventually(lambda: set(Path("/dev/shm").glob("rankwise-*")) <= shared_before)
     assert list((tmp_path / "tmp").glob("rankwise*")) == []
     tables = list(tmp_path.glob("results/quick/runs.csv"))
     assert len(list(tmp_path.glob("results/quick/report.html"))) == finished_runs
