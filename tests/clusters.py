@@ -1,5 +1,6 @@
 """Dask clusters as their owners start them: `dask scheduler` and `dask worker`, run separately."""
 
+import os
 import secrets
 import shutil
 import subprocess
@@ -8,12 +9,20 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import dask.config
 import psutil
 import pytest
 import trustme
 from distributed import Client, LocalCluster, Security
 
 DASK = Path(sys.executable).with_name("dask")
+QUIET = {  # or an idle cluster takes a quarter of a core from the other tests
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.scheduler.work-stealing": False,
+}
 
 
 class Cluster:
@@ -45,7 +54,12 @@ class Cluster:
         flags += ("--no-dashboard", "--dashboard-address", f"{host}:0")
         flags += ("--protocol", "tls") if self.tls_flags else ()
         log = self._cleanup.enter_context((self.folder / "log").open("a"))
-        process = subprocess.Popen([*prefix, DASK, role, *flags], cwd=self.folder, stderr=log)
+        environment = os.environ | {
+            f"DASK_{k.replace('.', '__')}": str(x) for k, x in QUIET.items()
+        }
+        process = subprocess.Popen(
+            [*prefix, DASK, role, *flags], cwd=self.folder, stderr=log, env=environment
+        )
         self._cleanup.callback(_end, process)
 
 
@@ -61,6 +75,7 @@ def started(folder, *, tls=False, host="127.0.0.1", prefix=()):
 @contextmanager
 def of_threads(count):
     with (
+        dask.config.set(QUIET),
         LocalCluster(
             n_workers=count,
             threads_per_worker=1,

@@ -64,7 +64,7 @@ def cluster(tmp_path_factory):
             yield cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def threads():
     """The client of a cluster whose three workers are threads of this process."""
     with clusters.of_threads(3) as client:

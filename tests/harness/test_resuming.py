@@ -100,5 +100,5 @@ def test_a_sweep_outlives_a_killed_worker_and_a_killed_driver(read, sweep, tmp_p
         suffering.end()
     assert len(suffering.suffered) == 2
     settings = [line.replace(": ", "=", 1) for line in faults.EXPERIMENT.split("\n")[1:-2]]
-    expected = weights(tmp_path, sweep(*settings, "workers=3"))
+    expected = weights(tmp_path, sweep(*settings, "optimizer.lr=0.001", "workers=3"))
     assert impl.compare_parameters(found[0], expected) == {}

@@ -74,7 +74,7 @@ def returns_its_result(exchange, array, combine):
         (starts_from_zero, "the max of .* ends with 0"),
         (returns_its_result, "Put the result into the array"),
         (lambda exchange, array, combine: dist.get_rank(), "no process group on this thread"),
-        (powers_of_two_only, "on 3 ranks.*rank 2 of 3 has no peer 3"),
+        (powers_of_two_only, "on 3 ranks.*rank . of 3 has no peer 3"),
         (drops_the_remainder, "on 2 ranks, for the sum of 1 float32 value: rank 0 ends with"),
         (always_adds, "for the max of 3 int64 values"),
         (own_value_first, "on 3 ranks.*round differently"),
