@@ -16,9 +16,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Two halves that can run side by side, each with the workers that its tests share."""
     for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group("harness" if "/harness/" in item.nodeid else "rest")
-        )
+        half = "harness" if item.path.parent.name in ("harness", "reference_torch") else "rest"
+        item.add_marker(pytest.mark.xdist_group(half))
 
 
 @pytest.fixture(scope="module", autouse=True)

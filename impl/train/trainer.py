@@ -229,9 +229,9 @@ class Trainer:
                 if size < wanted:
                     self._wanted = self._size = size
                     self._warn(f"No worker took the place of the lost one. Going on with {size}.")
-                if self._fit:
+                if fit := self._fit:
                     self.monitor._note(f"training from step {self.steps} with workers={size}")
-                task.supervisor.summons = bool(self._fit and self._fit.is_stopped)
+                    task.supervisor.summons |= fit.is_stopped or fit.is_leg_over
                 return self._team.run(size, task)
             except UnavailableError as cause:
                 self._warn(f"Using one worker, in this process, because {cause}")

@@ -95,7 +95,7 @@ def once_printed(text):
 )
 def test_ctrl_c_leaves_no_process_and_no_shared_memory(tmp_path, wait, number, finished_runs):
     shared_before = set(Path("/dev/shm").glob("rankwise-*"))
-    process = start(tmp_path, "--set", "workers=2", f"epochs={25 if finished_runs else 1000}")
+    process = start(tmp_path, "--set", "workers=2", f"epochs={8 if finished_runs else 1000}")
     try:
         wait(process)
         children = psutil.Process(process.pid).children(recursive=True)
