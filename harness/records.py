@@ -61,7 +61,7 @@ class RunRecord:
 def summarise(
     ranks: Sequence[RankResult], wall_s: float, target_accuracy: float | None
 ) -> tuple[RunRecord, list[EpochRecord]]:
-    """`wall_s` is how long the driver waited for the run."""
+    """`wall_s` is how long the driver waited for the run, plus what earlier commands trained."""
     by_epoch = list(zip(*(rank.epochs for rank in ranks), strict=True))
     epochs = [
         EpochRecord(
@@ -81,7 +81,7 @@ def summarise(
         train_loss=epochs[-1].train_loss,
         epoch_time_s=median(each.epoch_time_s for each in epochs),
         total_time_s=elapsed[-1],
-        startup_s=wall_s - max(rank.wall_s for rank in ranks),
+        startup_s=wall_s - elapsed[-1],
         allreduce_mb_per_epoch=median(each.allreduce_mb for each in epochs),
         cpu_percent=max((100 * x.cpu_s / x.wall_s for x in ranks if x.cpu_s), default=None),
         peak_rss_mb=max((x.peak_rss_bytes / _MB for x in ranks if x.peak_rss_bytes), default=None),

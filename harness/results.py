@@ -84,6 +84,7 @@ class ResultsWriter:
             "name": experiment.name,
             "command": command,
             "started": started,
+            "invocation": self._invocation,
             **environment,
             "repeats": experiment.repeats,
             "settings": cells,

@@ -36,7 +36,7 @@ class RunFolder:
         try:
             with warnings.catch_warnings(record=True, action="always") as passed_over:
                 found = self.checkpoints.newest()
-        except impl.DamagedFileError as error:
+        except ValueError as error:
             _warn(f"{error} The run starts over.")
             self.checkpoints.clear()
             return None

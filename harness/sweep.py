@@ -46,10 +46,12 @@ class Sweep:
                 record = RunRecord("skipped", obstacle)
             else:
                 ranks = attempts.train()
-                wall_s = time.perf_counter() - started
+                wall_s = time.perf_counter() - started + attempts.earlier_s
                 record, epochs = summarise(ranks, wall_s, settings.target_accuracy)
                 weights = ranks[0].weights
-                self.training_s += max(rank.wall_s for rank in ranks)
+                self.training_s += (record.total_time_s or 0) - attempts.earlier_s
+                if record.status == "failed":  # resuming would give every rank the same weights
+                    self._results.run_folder(run).checkpoints.clear()
                 record.depends_on_workers = None if settings.shards else self._dependence(settings)
         except SchedulerLostError:
             raise
@@ -89,10 +91,10 @@ class Sweep:
         for settings, record in records.items():
             if record is reference:
                 continue
-            if record.parity != "unchecked":  # an earlier command has checked it
-                verdict = Verdict(record.parity, record.parity_detail, record.parity_error)
-            elif reference is None:
+            if reference is None:
                 verdict = Verdict("unchecked", "the sweep has no torch run")
+            elif record.parity != "unchecked":  # an earlier command has checked it
+                verdict = Verdict(record.parity, record.parity_detail, record.parity_error)
             elif reference.status == "skipped":
                 verdict = Verdict("unchecked", "the torch run was skipped")
             elif "failed" in (record.status, reference.status):
@@ -105,7 +107,7 @@ class Sweep:
                 verdict = self._verdict_on(settings)
             verdicts.append(verdict)
             _enter(record, verdict)
-        if reference and (verdicts or reference.parity == "unchecked"):
+        if reference:
             alone = Verdict("unchecked", "the sweep has no impl run")
             _enter(reference, max(verdicts, key=_severity, default=alone))
         self._results.update(group)

@@ -50,6 +50,10 @@ def comparison_table(comparison: Comparison) -> Table:
             "Give --fresh to time them together."
         )
     runs = pd.concat(series.runs for cell in comparison.cells for series in cell.series)
+    if earlier := (runs["invocation"] != comparison.manifest["invocation"]).sum():
+        notes.append(f"{earlier} of the runs were timed, wholly or in part, by an earlier command.")
+    if restarted := (runs["restarts"] > 0).sum():
+        notes.append(f"{restarted} of the runs went on after a stop or a lost worker.")
     if any(WITHOUT_DROPOUT in str(detail) for detail in runs["parity_detail"]):
         notes.append(f"Parity: {WITHOUT_DROPOUT}. The timed runs have it, with different masks.")
     if causes := sorted(set(runs["depends_on_workers"].dropna())):

@@ -1,5 +1,6 @@
 """A whole data set as a rank holds it: any rows of it can be had as one batch."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -38,12 +39,16 @@ class Tensors:
         *inputs, targets = [each[index] for each in self._tensors]
         return Batch(inputs, targets)
 
+    def checksum(self) -> str:
+        sums = [zlib.crc32(np.ascontiguousarray(each.numpy()).data) for each in self._tensors]
+        return f"{zlib.crc32(repr(sums).encode()):08x}"
+
 
 class Collated:
     """Samples that a data set makes when it is asked, perhaps with random changes."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, floats: dtypes.dtype) -> None:
+        self._dataset, self._floats = dataset, floats
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -53,7 +58,12 @@ class Collated:
         batch = fetch(self._dataset, keys, default_collate)
         if not (isinstance(batch, list | tuple) and len(batch) > 1):
             raise TypeError("a sample must be a tuple of the model's inputs and then the target")
-        return Batch(batch[:-1], batch[-1])
+        # NumPy's and Python's reals arrive as float64.
+        is_wide = [getattr(each, "dtype", None) is dtypes.float64 for each in batch]
+        *inputs, targets = (
+            x.to(self._floats) if wide else x for x, wide in zip(batch, is_wide, strict=True)
+        )
+        return Batch(inputs, targets)
 
 
 def as_samples(name: str, data: Any, floats: dtypes.dtype) -> Samples:
@@ -74,7 +84,7 @@ def as_samples(name: str, data: Any, floats: dtypes.dtype) -> Samples:
     while type(source) is Subset:
         source = source.dataset
     if type(source) is not TensorDataset:
-        return Collated(data)
+        return Collated(data, floats)
     if len(source.tensors) < 2:
         raise ValueError(f"{name} needs inputs and targets, and has only one tensor")
     tensors = source.tensors if data is source else fetch(data, range(len(data)), default_collate)

@@ -48,7 +48,8 @@ class ShardsStrategy(DDPStrategy):
         require_shardable(model)
         super().__init__(model, optimizer, objective)
         self._shards = shards
-        self._parameters = [each for each in model.parameters() if each.requires_grad]
+        self._all_parameters = list(model.parameters())
+        self._parameters = [each for each in self._all_parameters if each.requires_grad]
         self._sizes = [each.numel() for each in self._parameters]
         widest = functools.reduce(np.promote_types, (x._array.dtype for x in self._parameters))
         self._dtype = dtypes.of(widest)
@@ -66,7 +67,8 @@ class ShardsStrategy(DDPStrategy):
                 self._set_buffers(buffers)
             select_part(shard)
             inputs, targets = samples.take(batch[share(len(batch), shard, self._shards)])
-            self._zero_grad()
+            for parameter in self._all_parameters:  # one that was frozen may have an old gradient
+                parameter.grad = None
             output = self._model(*inputs)
             loss = self.objective.loss_fn(output, targets)
             (loss * (len(targets) / len(batch))).backward()
@@ -84,10 +86,6 @@ class ShardsStrategy(DDPStrategy):
     def _set_buffers(self, values: list[Tensor]) -> None:
         for buffer, value in zip(self._model.buffers(), values, strict=True):
             buffer.copy_(value)
-
-    def _zero_grad(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
 
     def _write_gradients(self, row: Tensor) -> None:
         """All gradients side by side, and then a 1 for each parameter that has one."""

@@ -46,17 +46,19 @@ class Display:
 class _Log(Display):
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("a", buffering=1, encoding="utf-8", errors="replace")
-
-    def __exit__(self, *exception: Any) -> None:
-        self._file.close()
+        self._path = path
+        path.touch()
 
     def sample(self, row: Row) -> None:
         self.note(f"step {row['step']}: {_figures(row)}")
 
     def note(self, text: str) -> None:
         now = datetime.now().astimezone().isoformat(timespec="milliseconds")
-        self._file.write(f"{now} {' '.join(text.split())}\n")
+        try:
+            with self._path.open("a", encoding="utf-8", errors="replace") as file:
+                file.write(f"{now} {' '.join(text.split())}\n")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self._path)) from None
 
 
 class _Bar(Display):

@@ -28,6 +28,7 @@ class Fit:
         state: TrainState,
         callbacks: Sequence[Callback],
         checkpoint_every: int | None,
+        batch_size: int,
     ) -> None:
         for each in callbacks:
             if not isinstance(each, Callback):
@@ -35,7 +36,7 @@ class Fit:
         self._trainer, self._state, self._callbacks = trainer, state, callbacks
         self._by_step = [x for x in callbacks if type(x).on_step is not Callback.on_step]
         self._checkpoints = trainer.checkpoints and Checkpoints(trainer.checkpoints)
-        self._checkpoint_every = checkpoint_every
+        self._checkpoint_every, self.batch_size = checkpoint_every, batch_size
         self.pauses = [whole("a callback's every", each.every) for each in self._by_step]
         self.pauses += [checkpoint_every] if checkpoint_every else []
         self.is_stopped = self.is_leg_over = False
@@ -44,9 +45,10 @@ class Fit:
     def remember(self) -> None:
         self._last = self._state.state_dict()
 
-    def go_back(self) -> None:
-        """To the last pause. One rank in this process has gone on with the caller's own objects."""
+    def adopt_last_pause(self) -> None:
+        """The caller's objects may be behind it, or ahead if a rank works on them directly."""
         self._state.load_state_dict(self._last)
+        self._state.model.zero_grad()
         self._trainer.monitor._follow(self._state)
 
     @property
@@ -61,7 +63,7 @@ class Fit:
     def at_pause(self, by_rank: list[Any]) -> bool:
         """Whether these ranks go on."""
         self._last = by_rank[0]
-        self.go_back()
+        self.adopt_last_pause()
         state = self._state
         due = [each for each in self._by_step if state.steps % each.every == 0]
         before = self._fingerprint() if due or (self._callbacks and not state.step) else None

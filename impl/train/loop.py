@@ -24,6 +24,11 @@ class Course:
     evaluation_batch: int  # on each rank
     shuffle: bool = True
     pauses: Collection[int] = ()  # also pause whenever the step count is a multiple of one of these
+    data_checksum: str = ""
+
+    def order(self, samples: int) -> str:
+        checksum = f" with checksum {self.data_checksum}" * bool(self.data_checksum)
+        return f"{samples} samples{checksum}, {'shuffled' if self.shuffle else 'in order'}"
 
 
 def warm_up(strategy: Strategy, state: TrainState, train: Samples, batch_size: int) -> None:
@@ -66,8 +71,7 @@ def fit(
     At a pause no clock runs, and rank 0's `state` is all that is needed to go on.
     """
     count, objective = len(train), strategy.objective
-    order = f"{count} samples, {'shuffled' if course.shuffle else 'in order'}"
-    if state.order != order:  # a place in other data means nothing here
+    if state.order != (order := course.order(count)):  # a place in other data means nothing here
         state.order, state.step, state.tally = order, 0, Tally()
     while state.epoch < course.epochs:
         rows = epoch_order(count, state.seed, state.epoch) if course.shuffle else np.arange(count)

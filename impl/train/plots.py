@@ -35,7 +35,15 @@ def draw(figure: "Figure", epochs: Rows, samples: Rows) -> "Figure":
     for place, (column, title) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, 2, place, xlabel="epoch")
         axes.set_ylabel(title, parse_math=False)
-        _line(axes, samples, column, color=_TRAIN, alpha=0.3, linewidth=1)
+        _line(
+            axes,
+            samples,
+            column,
+            color=_TRAIN,
+            alpha=0.3,
+            linewidth=1,
+            label="training, by interval",
+        )
         _line(axes, epochs, column, color=_TRAIN, marker=".", label="training")
         if column in _SPEEDS:
             axes.set_ylim(0, 1 if column == "communication_share" else None)

@@ -26,7 +26,9 @@ def surviving(
         try:
             return attempt()
         except WorkerLostError as error:
-            losses, reached = 1 + losses * (progress() == reached), progress()
+            if progress() > reached:
+                losses, reached = 0, progress()
+            losses += 1
             if losses > retries:
                 verdict = f"Gave up after {retries} retries from step {reached}."
                 raise WorkerLostError(f"{verdict} {error}", error.rank) from None

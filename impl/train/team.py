@@ -1,7 +1,6 @@
 """Where a `Trainer`'s ranks run: in this process, on processes of its own, or on a cluster."""
 
 import atexit
-import copy
 import hashlib
 import os
 import threading
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from impl.data.samples import Samples
 from impl.distributed.errors import DistributedError, RankError, UnsendableError
 from impl.distributed.launcher import connecting
-from impl.distributed.launcher.packing import PackingError, pack
+from impl.distributed.launcher.packing import PackingError, copies, pack
 from impl.distributed.launcher.threads import run_on_threads
 from impl.distributed.launcher.watch import Supervisor
 from impl.train.ranks import Kit
@@ -88,9 +87,11 @@ class Team:
 
     def run(self, size: int, task: Task[R]) -> R:
         """On the workers that were gathered."""
-        if self._pool is None:
-            return self.run_here(task) if size == 1 else self._run_on(_copies(task.kit, size), task)
+        if self._pool is None and size == 1:
+            return self.run_here(task)
         try:
+            if self._pool is None:
+                return self._run_on(copies(task.kit, size), task)
             shared = [
                 data and self._pool.share(role, data, hashlib.sha256(pack(data)).hexdigest())
                 for role, data in task.data.items()
@@ -136,10 +137,3 @@ class Team:
             return self._cleanup.enter_context(connecting.connected_to(os.fspath(scheduler), {}))
         connecting.require_usable(scheduler, "scheduler")
         return scheduler
-
-
-def _copies(kit: Kit, count: int) -> list[Kit]:
-    try:
-        return [copy.deepcopy(kit) for _ in range(count)]
-    except Exception as error:
-        raise UnavailableError(f"the model cannot be copied: {error}") from None

@@ -1,16 +1,21 @@
 """`Trainer`: a model and data in, a trained model out, on any number of workers."""
 
+import itertools
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 import impl
 from impl import nn, optim
-from impl.data.samples import Samples, as_samples
+from impl.data.samples import Samples, Tensors, as_samples
 from impl.distributed.errors import WorkerLostError, named
+from impl.distributed.header import FRAMEWORK
 from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S
 from impl.distributed.launcher.watch import GRACE_S, Supervisor
 from impl.distributed.spawning import check_connection
@@ -65,8 +70,12 @@ class Trainer:
         if not isinstance(monitor, Monitor | None):
             raise TypeError(f"monitor must be a Monitor, not {monitor!r}")
         self.loss_fn, self.monitor = loss_fn, monitor or Monitor()
-        self.checkpoints = None if checkpoints is None else Path(checkpoints)
-        self.first_epoch, self.resumed = 0, False  # of the latest fit
+        self._folder = None if checkpoints is None else Path(checkpoints).absolute()
+        self.checkpoints, self.first_epoch, self.resumed = (
+            self._folder,
+            0,
+            False,
+        )  # the latest fit's
         self._metrics = None if metrics is None else arguments.named_metrics(metrics)
         self._checkpoint_every = _optional("checkpoint_every", checkpoint_every)
         self._shards, self._threads = _optional("shards", shards), whole("threads", threads)
@@ -75,7 +84,7 @@ class Trainer:
             require_shardable(model)
         seed = impl.randint(2**62, ()).item() if seed is None else whole("seed", seed, 0)
         self._state = TrainState(model, optimizer, schedule, seed)
-        self._epochs_asked_for = 0  # by earlier fits. A checkpoint may be further on.
+        self._has_returned = False  # the latest fit
         self._fit: Fit | None = None
         self._supervisor = Supervisor()
         self._busy, self._is_closed = threading.RLock(), False
@@ -122,21 +131,20 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
     ) -> Monitor:
         """Train for `epochs` more. If it raises, the model is as it was at the last pause."""
-        last = self._epochs_asked_for + whole("epochs", epochs, 0)
-        self._batch_size = batch_size = whole("batch_size", batch_size)
+        epochs, batch_size = whole("epochs", epochs, 0), whole("batch_size", batch_size)
         train = self._samples("data", data)
         scored = None if validation is None else self._samples("validation", validation)
+        checksum = train.checksum() if isinstance(train, Tensors) else ""
         with self._in_use(), ExitStack() as stack:
             if self._fit:
                 raise RuntimeError("a callback cannot start another fit")
-            if self.checkpoints:
-                self.checkpoints.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(held(self.checkpoints))
-            source = self._resume()
-            fit = self._fit = Fit(self, self._state, list(callbacks), self._checkpoint_every)
-            stack.callback(self._end_fit, last)
-            self.first_epoch, self._size = self._epochs_asked_for, self._size_for(batch_size)
-            course = Course(last, batch_size, batch_size, bool(shuffle), fit.pauses)
+            self.first_epoch, last = self.epoch, self.epoch + epochs
+            course = Course(last, batch_size, batch_size, bool(shuffle), data_checksum=checksum)
+            source = self._resume(stack, course.order(len(train)))
+            fit = Fit(self, self._state, list(callbacks), self._checkpoint_every, batch_size)
+            self._fit, course = fit, replace(course, pauses=fit.pauses)
+            stack.callback(self._end_fit)
+            self._size = self._size_for(batch_size)
             parts = ["train", "validation"] if scored else ["train"]
             names = self._kit(train).objective.names(training=True)
             columns = [f"{part}_{name}" for part in parts for name in names]
@@ -147,6 +155,7 @@ class Trainer:
             while self.epoch < last and not fit.is_stopped:
                 self._run_leg(fit, {"train": train, "scored": scored}, course)
             fit.call("on_fit_end")
+            self._has_returned = True
         return self.monitor
 
     def evaluate(self, data: Any, batch_size: int = 256) -> dict[str, float]:
@@ -161,7 +170,7 @@ class Trainer:
     def resize(self, workers: Workers) -> None:
         """At once from a callback, and from another thread within the monitor's interval."""
         self._wanted = _workers(workers)
-        size, self._size = self._size, self._size_for(self._batch_size if self._fit else None)
+        size, self._size = self._size, self._size_for(self._fit.batch_size if self._fit else None)
         if self._fit and size != self._size:
             self._fit.is_leg_over = self._supervisor.summons = True
 
@@ -208,9 +217,9 @@ class Trainer:
         fit.remember()
         task = Task(ranks.train, kit, data, args, Supervisor(self.monitor._take, fit.at_pause))
         try:
-            self._run(task, lambda: fit.steps, fit.go_back)
+            self._run(task, lambda: fit.steps, fit.adopt_last_pause)
         except BaseException as error:
-            fit.go_back()
+            fit.adopt_last_pause()
             self.monitor._note(f"stopped by {type(error).__name__}: {error}")
             raise
 
@@ -243,20 +252,30 @@ class Trainer:
         self._supervisor = task.supervisor
         return recovery.surviving(attempt, progress, on_loss, self._retries)
 
-    def _resume(self) -> Path | None:
-        """From the newest checkpoint, if that is further on than this trainer."""
-        found = Checkpoints(self.checkpoints).newest() if self.checkpoints else None
-        if found and found[1]["steps"] > self.steps:
-            self._state.load_checkpoint(*found)
-            self.monitor._follow(self._state)
-        else:
-            found = None
-        self.resumed = bool(found) or self.epoch > self._epochs_asked_for
-        return found[0] if found else None
+    def _resume(self, stack: ExitStack, order: str) -> Path | None:
+        """Hold the folder, and load this fit's newest checkpoint if that is further on.
 
-    def _end_fit(self, last: int) -> None:
-        self._fit, self._epochs_asked_for = None, min(last, self.epoch)
-        self.optimizer.zero_grad()
+        Each fit has checkpoints of its own, so a program that is run again passes through the same
+        states between its fits.
+        """
+        found = None
+        if self._folder and self.checkpoints:
+            if self._has_returned and self.steps:  # a fit that raised is continued by the next
+                self.checkpoints = self._folder / f"from-step-{self.steps}"
+            self.checkpoints.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(held(self.checkpoints))
+            found = Checkpoints(self.checkpoints).newest()
+        self.resumed = bool(found and found[1]["steps"] > self.steps)
+        self._has_returned = False
+        if found and self.resumed:
+            self._state.load_checkpoint(*found)
+            if self._state.order != order:
+                self._warn(f"{found[0]} was trained on {self._state.order}, and this is {order}.")
+        self.monitor._follow(self._state)
+        return found[0] if found and self.resumed else None
+
+    def _end_fit(self) -> None:
+        self._fit = None
         if self._is_closed:
             self._team.close()
 
@@ -289,7 +308,9 @@ class Trainer:
 
     def _warn(self, text: str) -> None:
         self.monitor._note(text)
-        warnings.warn(text, RuntimeWarning, stacklevel=2)
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        ours = sum(1 for _ in itertools.takewhile(lambda file: file.startswith(FRAMEWORK), files))
+        warnings.warn(text, RuntimeWarning, stacklevel=ours + 1)
 
 
 def _workers(value: Any) -> Workers:

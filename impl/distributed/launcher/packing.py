@@ -35,6 +35,28 @@ def pack(value: Any, by_value: Sequence[types.ModuleType] = ()) -> bytes:
     return buffer.getvalue()
 
 
+def copies(value: Any, count: int) -> list[Any]:
+    """What other processes would get, for threads: unlike `deepcopy`, this enters closures.
+
+    Classes stay as they are, since unpickling one here would replace the original's methods.
+    """
+    classes: dict[int, type] = {}
+
+    class Pickler(_Pickler):
+        def persistent_id(self, each: Any) -> int | None:
+            return id(classes.setdefault(id(each), each)) if isinstance(each, type) else None
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: int) -> type:
+            return classes[key]
+
+    try:
+        Pickler(buffer := io.BytesIO()).dump(value)
+        return [Unpickler(io.BytesIO(buffer.getvalue())).load() for _ in range(count)]
+    except Exception as error:
+        raise PackingError(f"a value cannot be copied for another thread: {error}") from error
+
+
 def unpack(packed: bytes) -> Any:
     try:
         return pickle.loads(packed)

@@ -9,7 +9,7 @@ import impl.distributed as dist
 from impl import nn
 from impl.distributed.errors import WorkerLostError
 from impl.distributed.launcher import borrowed
-from impl.train import Trainer, recovery
+from impl.train import KeepBest, Trainer, recovery
 from tests import clusters
 from tests.impl.train.small import BATCH, DATA, At, bits, network, trained, trainer
 
@@ -45,6 +45,27 @@ def test_stopping_in_an_epoch_and_resuming_changes_no_bit(kind, workers, tmp_pat
     for ours, expected in zip(resumed.monitor.epochs, whole.monitor.epochs, strict=True):
         assert ours["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-12)
     assert len(list(tmp_path.glob("checkpoint-*"))) == 2
+
+
+def test_a_program_of_several_fits_can_be_run_again(tmp_path):
+    def program(*callbacks, **options):
+        with trainer(schedule=None, **options) as made:
+            made.fit(DATA, 2, BATCH, callbacks=[KeepBest(None, "train_loss", "max", restore=True)])
+            between = bits(made)
+            made.optimizer.param_groups[0]["lr"] *= 0.1
+            made.fit(DATA, 3, BATCH, callbacks=callbacks)
+        return between, bits(made)
+
+    with pytest.raises(KeyboardInterrupt):
+        program(At({20: crash}), checkpoints=tmp_path)
+    assert program(checkpoints=tmp_path) == program(checkpoints=tmp_path) == program()
+
+
+def test_other_data_gets_a_warning_and_a_whole_epoch(folder):
+    with pytest.warns(RuntimeWarning, match="was trained on 103 samples with checksum") as caught:
+        monitor = trainer(checkpoints=folder).fit((-DATA[0], DATA[1]), 2, BATCH)
+    assert caught[0].filename == __file__
+    assert monitor.samples[-1]["step"] == 10 + 6
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_every_sample_is_used_once_in_each_epoch_through_resizes_and_stops(tmp_p
 
         def __getitem__(self, index):
             used.append(index)
-            return DATA[0][index].astype("f4"), int(DATA[1][index])
+            return DATA[0][index], int(DATA[1][index])
 
     options = {"checkpoints": tmp_path, "metrics": []}
     with trainer(2, **options) as first:
@@ -123,6 +123,27 @@ def test_what_a_callback_changes_counts(workers):
     assert kept == [(impl.compare_parameters(made.model, network()), kept[0][1])]
     assert kept[0][0]
     assert made.monitor.epochs[-1]["validation_loss"] == pytest.approx(kept[0][1]["loss"])
+
+
+def test_a_loss_that_closes_over_the_model_sees_each_ranks_copy():
+    def run(workers):
+        with trainer(workers, model=(model := network()), shards=2) as made:
+            made.loss_fn = lambda out, y: (
+                nn.functional.cross_entropy(out, y) + model[0].weight.sum()
+            )
+            made.fit(DATA, 1, BATCH)
+        return bits(made)
+
+    assert run(1) == run(2) != bits(trained(epochs=1, shards=2))
+
+
+@pytest.mark.parametrize("shards", [None, 4])
+def test_a_layer_that_a_callback_freezes_stays_as_it_is(shards):
+    def freeze(made):
+        frozen.append(made.model[0].requires_grad_(False).weight.tolist())
+
+    frozen = []
+    assert [trained(shards=shards, callbacks=[At({4: freeze})]).model[0].weight.tolist()] == frozen
 
 
 def test_regression_with_two_inputs_and_a_metric_of_ones_own():
@@ -181,7 +202,7 @@ def hooked():
     ("scheduler", "model", "cause"),
     [
         ("processes", locked, "a value cannot be sent.*lock"),
-        ("threads", locked, "the model cannot be copied.*lock"),
+        ("threads", locked, "a value cannot be copied.*lock"),
         ("processes", hooked, "a parameter has a hook"),
         ("processes", network, "2 local workers did not start: planted"),
     ],
@@ -223,18 +244,18 @@ def test_on_a_client_data_travels_once_unless_it_changes(threads, monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_an_error_in_the_users_code_is_not_retried_and_loses_no_epoch(workers):
-    calls = []
-
+def test_an_error_in_the_users_code_is_not_retried_and_loses_no_epoch(workers, tmp_path):
     def loss_fn(output, targets):
-        calls.append(dist.get_rank())
-        return nn.functional.cross_entropy(output, targets) if calls.count(0) < 9 else 1 / 0
+        if dist.get_rank() == 0:
+            (tmp_path / f"call {len(list(tmp_path.iterdir())) + 1}").touch()
+            1 / (not (tmp_path / "call 9").exists())
+        return nn.functional.cross_entropy(output, targets)
 
     with trainer(workers) as made:
         made.loss_fn = loss_fn
         with pytest.raises(dist.RankError, match="raised ZeroDivisionError"):
             made.fit(DATA, 3, BATCH)
-    assert calls.count(0) == 9
+    assert len(list(tmp_path.iterdir())) == 9
     assert bits(made) == bits(trained(workers, epochs=1))
 
 
