@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,14 +17,17 @@ class FolderInUseError(OSError):
 
 def write_atomically(path: Path, content: bytes) -> None:
     """A reader finds the old content or the new, never a part, even after a loss of power."""
-    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    target = Path(os.path.realpath(path))  # a link stays one
+    draft = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as file:
+            with suppress(OSError):
+                shutil.copymode(target, draft)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
-        _sync_folder(path.parent)
+        draft.replace(target)
+        _sync_folder(target.parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:

@@ -17,8 +17,8 @@ from impl.files import write_atomically
 _METHOD = (
     "Both frameworks start from the same weights and see the same batches, on Dask workers with "
     "the same thread and allocator settings. The batch size is the global one.",
-    "An epoch's time includes batching, and leaves out evaluation and warm-up. Runs that are "
-    "compared ran one after the other, in an order that turns round with each repeat.",
+    "An epoch's time includes batching, and leaves out evaluation and warm-up. Runs that give "
+    "a speed-up ran one after the other, in an order that turns round with each repeat.",
     "The reference uses fused optimisers, gradients as bucket views, channels-last convolution and "
     "tensors in memory. It runs DDP over gloo, or plain torch on one worker.",
     f"Parity compares the loss, every gradient and every update over {parity.STEPS} steps, each "

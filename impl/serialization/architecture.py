@@ -25,7 +25,12 @@ class OwnCodeError(Exception):
 
 
 def describe(model: nn.Module) -> Node:
-    return _describe(model, "", {})
+    node = _describe(model, "", {})
+    try:
+        rebuild(node, model.state_dict())
+    except Exception as error:  # from any layer's constructor
+        raise OwnCodeError(f"a layer no longer fits its own arguments ({error})") from None
+    return node
 
 
 def rebuild(node: Node, tensors: Mapping[str, Tensor]) -> nn.Module:

@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import safetensors.numpy
@@ -38,7 +38,9 @@ def write(f: File, tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> N
     # safetensors writes an array's memory as it lies, so it must lie in C order.
     arrays = {name: np.asarray(x.numpy(force=True), order="C") for name, x in tensors.items()}
     notes = {**notes, "format": str(FORMAT_VERSION), "sha256": _BLANK}
-    content = safetensors.numpy.save(arrays, {PREFIX + key: text for key, text in notes.items()})
+    content = _with_metadata(
+        safetensors.numpy.save(arrays), {PREFIX + k: x for k, x in notes.items()}
+    )
     content = content.replace(_entry(_BLANK), _entry(hashlib.sha256(content).hexdigest()), 1)
     if Path(f).suffix == ".gz":
         content = gzip.compress(content, 6, mtime=0)
@@ -56,13 +58,26 @@ def read(f: File) -> Content:
             f"{f} is not a whole safetensors file. It is cut short, damaged or of another kind: "
             f"{error}"
         ) from None
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    header, _ = _split(content)
     metadata = header.get("__metadata__") or {}
     notes = {k.removeprefix(PREFIX): x for k, x in metadata.items() if k.startswith(PREFIX)}
     if notes:
         _verify(f, content, notes)
     names = sorted(entries, key=lambda name: header[name]["data_offsets"])
     return Content({name: _tensor(f, name, **entries[name]) for name in names}, notes)
+
+
+def _split(content: bytes) -> tuple[dict[str, Any], memoryview]:
+    end = 8 + int.from_bytes(content[:8], "little")
+    return json.loads(content[8:end]), memoryview(content)[end:]
+
+
+def _with_metadata(content: bytes, metadata: Mapping[str, str]) -> bytes:
+    """safetensors would store it in a random order, and equal content should give equal files."""
+    header, data = _split(content)
+    text = json.dumps({"__metadata__": metadata, **header}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return b"".join((len(text).to_bytes(8, "little"), text, data))
 
 
 def _verify(f: File, content: bytes, notes: Mapping[str, str]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from impl import nn
 from impl.serialization import architecture, container
 from impl.serialization.container import Content, File
+from impl.serialization.parameters import copy_parameters
 
 
 def save_model(
@@ -37,15 +38,10 @@ def save_model(
 
 def load_model(f: File, model: nn.Module | None = None) -> nn.Module:
     """Build the saved model. Or fill `model`, from any file of weights, and return that."""
-    content = container.read(f)
-    if "structure" in content.notes:
-        raise ValueError(f"{f} holds more than a model's weights. Read it with impl.load.")
     if model is not None:
-        try:
-            model.load_state_dict(content.tensors)
-        except RuntimeError as error:
-            raise ValueError(f"{f}: {error}") from None
+        copy_parameters(f, model)
         return model
+    content = container.read(f)
     facts = facts_of(f, content)
     if "architecture" not in facts:
         cause = facts.get("needs_code", "it was not written by save_model")

@@ -1,6 +1,7 @@
 """Copying, comparing and summarising weights, wherever they are: in a model, a dict or a file."""
 
 import math
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -8,8 +9,8 @@ import numpy as np
 
 from impl import nn
 from impl.autograd.tensor import Tensor
-from impl.serialization import container
 from impl.serialization.container import File
+from impl.serialization.states import load
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,7 +20,11 @@ Weights: TypeAlias = nn.Module | Mapping[str, Tensor] | File
 
 def copy_parameters(source: Weights, target: nn.Module) -> None:
     """Buffers too. If any name or shape does not fit, nothing is changed."""
-    target.load_state_dict(_tensors(source))
+    try:
+        target.load_state_dict(_tensors(source))
+    except RuntimeError as error:
+        where = f"{source}: " if isinstance(source, str | os.PathLike) else ""
+        raise ValueError(f"{where}{error}") from None
 
 
 def compare_parameters(
@@ -36,9 +41,10 @@ def compare_parameters(
             differences[name] = math.inf
             continue
         a, b = ours[name].numpy(force=True), theirs[name].numpy(force=True)
-        apart = a != b
+        apart = (a != b) & ~(np.isnan(a) & np.isnan(b))
         a, b = a[apart].astype(np.float64), b[apart].astype(np.float64)
-        if (apart := ~np.isclose(a, b, rtol, atol, equal_nan=True)).any():
+        apart = ~np.isclose(a, b, rtol, atol) if rtol or atol else np.full(len(a), True)
+        if apart.any():
             largest = float(np.abs(a[apart] - b[apart]).max())
             differences[name] = math.inf if math.isnan(largest) else largest
     return differences
@@ -63,4 +69,10 @@ def _summary(tensor: Tensor) -> list[Any]:
 def _tensors(weights: Weights) -> Mapping[str, Tensor]:
     if isinstance(weights, nn.Module):
         return weights.state_dict()
-    return weights if isinstance(weights, Mapping) else container.read(weights).tensors
+    saved = weights if isinstance(weights, Mapping) else load(weights)
+    if isinstance(saved, Mapping) and isinstance(saved.get("model"), Mapping):  # a checkpoint
+        saved = saved["model"]
+    if not (isinstance(saved, Mapping) and all(isinstance(x, Tensor) for x in saved.values())):
+        what = "the dict" if isinstance(weights, Mapping) else weights
+        raise ValueError(f"{what} holds more than tensors by name. Give the part that has those.")
+    return saved

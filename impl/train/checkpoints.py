@@ -8,10 +8,11 @@ from typing import Any
 
 import impl
 from impl.files import remove_drafts
+from impl.train.state import PLACE
 
 _KEPT = 2
 _NAME = re.compile(r"checkpoint-(\d+)\.safetensors")
-_KEYS = {"model", "optimizer", "schedule", "kinds", "epoch", "step", "steps", "tally", "history"}
+_KEYS = {"model", "optimizer", "schedule", "kinds", "tally", "history", *PLACE}
 
 
 class Checkpoints:
@@ -47,7 +48,7 @@ class Checkpoints:
 
     def clear(self) -> None:
         remove_drafts(self.folder)
-        for path in reversed(self._newest_first()):
+        for path in (*self.folder.glob("checkpoint-*.damaged"), *reversed(self._newest_first())):
             path.unlink()
 
     def _newest_first(self) -> list[Path]:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from impl import nn, optim
 from impl.train.tally import Tally
 
-_NUMBERS = ("seed", "epoch", "step", "steps", "order")
+PLACE = ("seed", "epoch", "step", "steps", "order")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class TrainState:
         }
         return {
             **copy.deepcopy(parts),
-            **{name: getattr(self, name) for name in _NUMBERS},
+            **{name: getattr(self, name) for name in PLACE},
             "kinds": self._kinds(),
             "tally": asdict(self.tally),
             "history": list(map(asdict, self.history)),
@@ -62,7 +62,7 @@ class TrainState:
         self.optimizer.load_state_dict(saved["optimizer"])
         if self.schedule:
             self.schedule.load_state_dict(copy.deepcopy(saved["schedule"]))
-        vars(self).update({name: saved[name] for name in _NUMBERS})
+        vars(self).update({name: saved[name] for name in PLACE})
         self.tally = Tally(**saved["tally"])
         self.history = list(map(EpochResult.from_dict, saved["history"]))
 

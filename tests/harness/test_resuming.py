@@ -46,6 +46,9 @@ def test_the_same_command_skips_finished_runs_and_a_changed_one_does_not(sweep, 
     assert [row[table.headings.index("speed-up")][-1] for row in table.rows] == ["-", "x"]
     assert any("not both timed by one command" in note for note in table.notes)
 
+    assert "3 of the runs were timed, wholly or in part, by an earlier command." in table.notes
+    assert sweep("workers=1", "framework=torch").runs["parity"].tolist() == ["unchecked"]
+
     again = sweep("workers=1", fresh=True).runs
     assert again["run_id"].equals(first.runs["run_id"])
     assert set(again["invocation"]).isdisjoint(mended.runs["invocation"])
@@ -73,6 +76,19 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint(sweep, tmp_path):
     figures = ["epoch", "train_loss", "test_accuracy", "allreduce_mb"]
     assert resumed.epochs[figures].equals(whole.epochs[figures])
     assert not list(tmp_path.glob("out/runs/*/checkpoint*"))
+
+
+def test_ranks_that_drifted_apart_are_not_mended_by_resuming(sweep):
+    Path("m.py").write_text(
+        "def build(fw, shape, classes):\n"
+        "    model = fw.nn.Sequential(fw.nn.Flatten(), fw.nn.Linear(784, classes))\n"
+        "    model.own = own = fw.nn.Parameter(fw.zeros(()), requires_grad=False)\n"
+        "    model.register_forward_pre_hook(lambda _, x: (own.add_(x[0].mean()), None)[1])\n"
+        "    return model"
+    )
+    for _ in range(2):
+        runs = sweep("framework=impl", "workers=2", "model=m.py:build").runs
+        assert runs["error"].tolist() == ["The ranks ended with different weights."]
 
 
 def test_shards_pass_parity_and_stand_beside_a_run_without(sweep):

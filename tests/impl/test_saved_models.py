@@ -85,7 +85,13 @@ def test_a_model_with_code_of_its_own_needs_that_code(tmp_path):
 
     hooked = nn.Linear(2, 2)
     hooked.register_forward_hook(print)
-    for layer, cause in [(Mine(2, 2), "0 is a Mine"), (hooked, "0 has a forward hook")]:
+    grown = nn.Linear(1, 2)
+    grown.weight = nn.Parameter(impl.ones(2, 2))
+    for layer, cause in [
+        (grown, "a layer no longer fits"),
+        (Mine(2, 2), "0 is a Mine"),
+        (hooked, "0 has a forward hook"),
+    ]:
         impl.save_model(model := nn.Sequential(layer), tmp_path / "m")
         with pytest.raises(ValueError, match=f"/m has no architecture, since {cause}"):
             impl.load_model(tmp_path / "m")
@@ -131,6 +137,17 @@ def test_no_flipped_bit_and_no_cut_goes_unnoticed(tmp_path, name):
     assert harmless <= 3 * (name == "w.gz")  # the same content can be deflated in several ways
 
 
+def test_saving_again_gives_the_same_bytes_and_keeps_a_link_and_a_mode(tmp_path):
+    model, contents = nn.Linear(1, 1), set()
+    (tmp_path / "private").touch(0o600)
+    (tmp_path / "link").symlink_to("private")
+    for _ in range(10):
+        impl.save_model(model, tmp_path / "link")
+        contents.add((tmp_path / "private").read_bytes())
+    assert (len(contents), (tmp_path / "private").stat().st_mode & 0o777) == (1, 0o600)
+    assert impl.compare_parameters(tmp_path / "private", model) == {}
+
+
 def test_weights_go_to_torch_and_back_with_the_same_logits(tmp_path):
     ours, theirs = models.cnn((1, 16, 16), 3), torch_models.cnn((1, 16, 16), 3)
     ours[7].weight = nn.Parameter(impl.randn(16, 64).T)
@@ -155,6 +172,11 @@ def test_copy_compare_and_summarise(tmp_path):
     impl.save(first.state_dict(), tmp_path / "w")
     impl.copy_parameters(tmp_path / "w", second)
     assert impl.compare_parameters(second, first) == {}
+    impl.save({"model": first.state_dict(), "epoch": 3}, tmp_path / "both")
+    assert impl.compare_parameters(tmp_path / "both", first) == {}
+    assert impl.compare_parameters({"n": impl.tensor(2**60)}, {"n": impl.tensor(2**60 + 1)})
+    with pytest.raises(ValueError, match="the dict holds more than tensors by name"):
+        impl.summarise_parameters({"epoch": 3})
     summary = impl.summarise_parameters(first)
     assert summary.loc["bias"].tolist() == [(2,), "float32", 2, -0.125, 0.375, -0.5, 0.25, 0]
     assert summary.loc["running_mean", ["mean", "non_finite"]].tolist() == [3, 1]
