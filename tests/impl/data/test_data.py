@@ -22,7 +22,9 @@ def test_mnist_is_whole_and_standardised(mnist):
     assert (inputs.mean(), inputs.std()) == pytest.approx((0, 1), abs=1e-3)
 
 
-@pytest.mark.parametrize("content", [None, b"<html>", gzip.compress(b"other"), b"\x1f\x8b\x08"])
+@pytest.mark.parametrize(
+    "content", [None, b"<html>", gzip.compress(b"other", mtime=0), b"\x1f\x8b\x08"]
+)
 def test_a_damaged_install_is_an_error(content, tmp_path, monkeypatch):
     folder = tmp_path / "files" / "mnist"
     folder.mkdir(parents=True)
