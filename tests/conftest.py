@@ -16,7 +16,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Two halves that can run side by side, each with the workers that its tests share."""
     for item in items:
-        half = "harness" if item.path.parent.name in ("harness", "reference_torch") else "rest"
+        half = "impl" if item.nodeid.startswith("tests/impl/") else "rest"
         item.add_marker(pytest.mark.xdist_group(half))
 
 

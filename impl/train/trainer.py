@@ -71,11 +71,8 @@ class Trainer:
             raise TypeError(f"monitor must be a Monitor, not {monitor!r}")
         self.loss_fn, self.monitor = loss_fn, monitor or Monitor()
         self._folder = None if checkpoints is None else Path(checkpoints).absolute()
-        self.checkpoints, self.first_epoch, self.resumed = (
-            self._folder,
-            0,
-            False,
-        )  # the latest fit's
+        self.checkpoints = self._folder  # of the latest fit, as are the next three
+        self.first_epoch, self.resumed, self._has_returned = 0, False, False
         self._metrics = None if metrics is None else arguments.named_metrics(metrics)
         self._checkpoint_every = _optional("checkpoint_every", checkpoint_every)
         self._shards, self._threads = _optional("shards", shards), whole("threads", threads)
@@ -84,7 +81,6 @@ class Trainer:
             require_shardable(model)
         seed = impl.randint(2**62, ()).item() if seed is None else whole("seed", seed, 0)
         self._state = TrainState(model, optimizer, schedule, seed)
-        self._has_returned = False  # the latest fit
         self._fit: Fit | None = None
         self._supervisor = Supervisor()
         self._busy, self._is_closed = threading.RLock(), False

@@ -23,6 +23,7 @@ from impl.distributed.launcher.packing import pack
 from impl.distributed.launcher.watch import Supervisor, Watch
 
 _RELEASE_S = 2
+_LOOK_S = 0.5
 
 
 class Crew:
@@ -39,14 +40,19 @@ class Crew:
         ]
 
     def claim(self, seconds: float) -> bool:
-        """Whether all the workers were free. `seconds` is how long their tasks may hold us up."""
+        """Whether all the workers were there and free. Their tasks may hold us up for `seconds`."""
         deadline = time.monotonic() + seconds
         for actor, creation in zip(self._actors, self._creations, strict=True):
-            try:
-                error = creation.exception(max(0.1, deadline - time.monotonic()))
-            except TimeoutError:
-                error = f"it did not answer, or had no free thread, for {seconds:g} s"
-            if error:
+            error = None
+            while not (error or creation.done()):
+                with suppress(TimeoutError):
+                    creation.exception(_LOOK_S)
+                    break
+                if actor.worker not in self._client.nthreads():  # Dask would wait for its return
+                    return False
+                if time.monotonic() > deadline:
+                    error = f"it did not answer, or had no free thread, for {seconds:g} s"
+            if error := error or creation.exception():
                 raise DistributedError(f"the worker at {actor.worker} cannot host a rank: {error}")
         # In one order, or two jobs that each got half would both give way.
         order = sorted(range(len(self._actors)), key=self._actors.__getitem__)

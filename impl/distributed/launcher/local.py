@@ -71,7 +71,8 @@ class LocalWorkers:
             with _starting, interrupts_deferred(), _driver_isolated(), dask.config.set(_CONFIG):
                 client = self._start(count)
             self.crew = Crew(client, self.addresses)
-            self.crew.claim(_START_TIMEOUT_S)
+            if not self.crew.claim(_START_TIMEOUT_S):
+                raise DistributedError("one of them died")
         except BaseException as error:
             self._end(busy=True)
             if isinstance(error, Exception):

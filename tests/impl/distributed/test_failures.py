@@ -19,7 +19,7 @@ import pytest
 
 import impl
 import impl.distributed as dist
-from impl.distributed.launcher import rpc, scratch
+from impl.distributed.launcher import local, rpc, scratch
 from impl.distributed.launcher.pool import Pool
 from impl.distributed.spawning import in_group
 
@@ -260,3 +260,19 @@ def test_a_frozen_rank_is_named_though_nobody_waits_for_it(monkeypatch):
         monkeypatch.setattr(rpc, "SILENCE_S", 2)
         with pytest.raises(dist.RankError, match="Rank 0 is frozen"):
             pool.run(freeze, (), 1, timeout=1)
+
+
+def test_a_worker_that_dies_just_before_it_gets_its_actor_is_not_waited_for(monkeypatch):
+    start, victims = local.LocalWorkers._start, []
+
+    def start_and_kill(workers, count):
+        client = start(workers, count)
+        if not victims:
+            victims.append(workers._nannies[0].pid)
+            os.kill(victims[0], signal.SIGKILL)
+        return client
+
+    monkeypatch.setattr(local.LocalWorkers, "_start", start_and_kill)
+    monkeypatch.setattr(local, "_START_TIMEOUT_S", 3600)
+    with Pool(1) as pool:
+        assert pool.run(lambda job: os.getpid(), (), 1) != victims
