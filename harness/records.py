@@ -47,6 +47,8 @@ class RunRecord:
     parity_error: float | None = None
     parity_detail: str = "the sweep stopped before the check"
     transport_used: str | None = None
+    compiled: bool | None = None
+    eager_reason: str | None = None
     oversubscribed: bool | None = None
     depends_on_workers: str | None = None
     restarts: int = 0
@@ -86,6 +88,8 @@ def summarise(
         cpu_percent=max((100 * x.cpu_s / x.wall_s for x in ranks if x.cpu_s), default=None),
         peak_rss_mb=max((x.peak_rss_bytes / _MB for x in ranks if x.peak_rss_bytes), default=None),
         transport_used=ranks[0].transport,
+        compiled=all(rank.compiled for rank in ranks),
+        eager_reason=next(filter(None, (rank.eager_reason for rank in ranks)), None),
     )
     for epoch, seconds in zip(epochs, elapsed, strict=True):
         if target_accuracy and epoch.test_accuracy >= target_accuracy:

@@ -84,20 +84,20 @@ class Sweep:
             return "unknown"
 
     def _judge(self, group: tuple[Run, ...]) -> None:
-        """Give each run its verdict. The reference's is the worst of its partners'."""
+        """Give each run its verdict. Torch's is the worst of its partners'."""
         records = {run.settings: self._results.records[run] for run in group}
-        reference = records.get(group[0].settings.reference())
+        references = [record for x, record in records.items() if x.framework == "torch"]
         verdicts = []
         for settings, record in records.items():
-            if record is reference:
+            if settings.framework == "torch":
                 continue
-            if reference is None:
+            if not references:
                 verdict = Verdict("unchecked", "the sweep has no torch run")
             elif record.parity != "unchecked":  # an earlier command has checked it
                 verdict = Verdict(record.parity, record.parity_detail, record.parity_error)
-            elif reference.status == "skipped":
+            elif references[0].status == "skipped":
                 verdict = Verdict("unchecked", "the torch run was skipped")
-            elif "failed" in (record.status, reference.status):
+            elif record.status == "failed" or all(x.status == "failed" for x in references):
                 verdict = Verdict("unchecked", "a run of the pair failed")
             elif self._has_other_statistics(settings):
                 verdict = Verdict(
@@ -107,7 +107,7 @@ class Sweep:
                 verdict = self._verdict_on(settings)
             verdicts.append(verdict)
             _enter(record, verdict)
-        if reference:
+        for reference in references:
             alone = Verdict("unchecked", "the sweep has no impl run")
             _enter(reference, max(verdicts, key=_severity, default=alone))
         self._results.update(group)

@@ -4,7 +4,7 @@ import importlib
 from math import inf, nan, pi
 from typing import Any
 
-from impl import autograd, cuda, data, nn, optim
+from impl import autograd, compiler, cuda, data, nn, optim
 from impl.autograd.methods.arithmetic import (
     add,
     addcdiv,
@@ -121,6 +121,7 @@ from impl.autograd.mode import (
 )
 from impl.autograd.shapes import Size
 from impl.autograd.tensor import Tensor
+from impl.compiler import compile
 from impl.creation import (
     arange,
     as_tensor,
@@ -203,6 +204,8 @@ __all__ = [
     "clip",
     "clone",
     "compare_parameters",
+    "compile",
+    "compiler",
     "concat",
     "copy_parameters",
     "cos",

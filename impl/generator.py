@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from impl.backend import dispatch
 from impl.devices import Device, require_available
 
 
@@ -18,16 +19,15 @@ class Generator:
         self.manual_seed(0)
 
     def manual_seed(self, seed: int) -> Self:
-        self._seed = operator.index(seed) % 2**64
-        self._branch()
+        dispatch(self._start, operator.index(seed) % 2**64, ())
         return self
 
     def initial_seed(self) -> int:
         return self._seed
 
-    def _branch(self, *path: int) -> None:
-        """Start the stream that the seed has for `path`. That costs nothing until a draw."""
-        self._path = path
+    def _start(self, seed: int, path: tuple[int, ...]) -> None:
+        """Go to the stream that `seed` has for `path`. That costs nothing until a draw."""
+        self._seed, self._path = seed, path
         self._stream: np.random.Generator | None = None
 
 
@@ -58,13 +58,13 @@ def own_stream(seed: int) -> Iterator[None]:
 
 def select_stream(seed: int, *path: int) -> None:
     """Make this thread's next draws depend on these numbers alone."""
-    manual_seed(seed)._branch(*path)
+    _default.generator._start(seed % 2**64, path)
 
 
 def select_part(part: int) -> None:
     """Go to the stream whose path differs from this one's only in its last number."""
     generator = _default.generator
-    generator._branch(*generator._path[:-1], part)
+    generator._start(generator._seed, (*generator._path[:-1], part))
 
 
 def stream(generator: Generator | None) -> np.random.Generator:

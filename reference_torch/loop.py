@@ -48,12 +48,20 @@ def fused_optimizer(model: nn.Module, kind: str, **options: Any) -> torch.optim.
 
 class Replica:
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, schedule: LRScheduler | None
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        schedule: LRScheduler | None,
+        compile: bool = False,
     ) -> None:
         self.model, self.optimizer, self.schedule = model, optimizer, schedule
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self._forward = _ddp(model) if self.world_size > 1 else model
+        self._loss: Callable[[nn.Module, Tensor, Tensor], Tensor] = _loss
+        if compile:
+            torch.compiler.reset()  # or an earlier run's versions would count towards its limit
+            self._loss = torch.compile(_loss, dynamic=False)
 
     def close(self) -> None:
         """Let go of the process group."""
@@ -71,7 +79,7 @@ class Replica:
         count = rows.shape[0]
         self.optimizer.zero_grad()
         inputs, labels = samples.take(rows if count else batch[:1])  # which then weighs nothing
-        loss = nn.functional.cross_entropy(self._forward(inputs), labels)
+        loss = self._loss(self._forward, inputs, labels)
         weight = count * self.world_size / batch.shape[0]  # DDP averages the ranks equally
         (loss if weight == 1 else loss * weight).backward()
         self.optimizer.step()
@@ -93,10 +101,11 @@ class Replica:
         return value.item()
 
     def warm_up(self, train: Samples, batch_size: int) -> None:
-        """Take a few steps, then undo them."""
+        """Take a few steps of each size, then undo them."""
         weights, state = copy.deepcopy((self.model.state_dict(), self.optimizer.state_dict()))
-        for _ in range(_WARM_UP_STEPS):
-            self._update(train, torch.arange(min(batch_size, len(train.labels))))
+        every = torch.arange(len(train.labels)).split(batch_size)
+        for batch in (every[-1], *[every[0]] * _WARM_UP_STEPS):
+            self._update(train, batch)
         self.model.load_state_dict(weights)
         self.optimizer.load_state_dict(state)
 
@@ -143,6 +152,10 @@ class Replica:
         size, remainder = divmod(samples, self.world_size)
         start = self.rank * size + min(self.rank, remainder)
         return slice(start, start + size + (self.rank < remainder))
+
+
+def _loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(model(inputs), labels)
 
 
 def _ddp(model: nn.Module) -> nn.parallel.DistributedDataParallel:

@@ -14,19 +14,17 @@ class Run:
 
 
 def plan(experiment: Experiment) -> list[tuple[Run, ...]]:
-    """Groups of runs: a reference run and those of ours that are compared with it.
+    """Groups of runs that differ only in what one framework has, and so are compared.
 
-    The reference runs in the middle of its group, and the order turns round with each repeat.
+    Torch runs in the middle of its group, and the order turns round with each repeat.
     """
     groups: defaultdict[Settings, list[Settings]] = defaultdict(list)
     for cell in experiment.cells:
-        members = groups[cell.reference()]
-        if cell.framework == "impl":
-            members.append(cell)
-    planned = set(experiment.cells)
-    for reference, members in groups.items():
-        if reference in planned:
-            members.insert((len(members) + 1) // 2, reference)
+        groups[cell.reference()].append(cell)
+    for members in groups.values():
+        ours = [cell for cell in members if cell.framework == "impl"]
+        theirs, half = [cell for cell in members if cell not in ours], (len(ours) + 1) // 2
+        members[:] = *ours[:half], *theirs, *ours[half:]
     return [
         tuple(Run(cell, repeat) for cell in (reversed(members) if repeat % 2 else members))
         for repeat in range(experiment.repeats)

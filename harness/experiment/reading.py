@@ -60,7 +60,7 @@ def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
         validate_settings(dict(zip(axes, values, strict=True)), sources)
         for values in itertools.product(*axes.values())
     )
-    distinct = dict.fromkeys(c.reference() if c.framework == "torch" else c for c in cells)
+    distinct = dict.fromkeys(cell.in_effect() for cell in cells)
     return Experiment(overall.name, overall.repeats, tuple(distinct), sources.datasets)
 
 

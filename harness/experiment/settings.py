@@ -164,6 +164,8 @@ class Settings(Section):
     seed: Whole = Field(0, ge=0, description="a whole number, 0 or more")
     threads: Count = Field(1, le=MAX_WORKERS, description=f"a whole number, 1 to {MAX_WORKERS}")
     train_samples: Count = Field(description="all, or a whole number, 1 or more")
+    compile: Flag = True
+    torch_compile: Flag = False
     transport: Annotated[Literal["auto", "shm", "tcp", "dask"], AnyCase] = Field(
         "auto", description="auto, shm, tcp or dask"
     )
@@ -179,15 +181,22 @@ class Settings(Section):
         return [value for _, value in self if isinstance(value, UserFile)]
 
     def reference(self) -> "Settings":
-        """The torch run that this one is compared with."""
-        defaults = {name: Settings.model_fields[name].default for name in OURS_ONLY}
-        return self.model_copy(update={"framework": "torch", **defaults})
+        """The eager torch run that this one is checked against."""
+        return self._with_defaults(*OURS_ONLY, *THEIRS_ONLY, framework="torch")
+
+    def in_effect(self) -> "Settings":
+        """Without the choices that only the other framework has."""
+        return self._with_defaults(*_LACKING[self.framework])
+
+    def _with_defaults(self, *names: str, **others: Any) -> "Settings":
+        defaults = {name: Settings.model_fields[name].default for name in names}
+        return self.model_copy(update=defaults | others)
 
     def columns(self) -> dict[str, Any]:
         """One flat value per setting and option, leaving out what the framework does not have."""
         columns: dict[str, Any] = {}
         for name, value in self:
-            if self.framework == "torch" and name in OURS_ONLY:
+            if name in _LACKING[self.framework]:
                 columns[name] = None
             elif isinstance(value, Choice):
                 columns[name] = value.model_dump()["name"]
@@ -199,7 +208,9 @@ class Settings(Section):
         return columns
 
 
-OURS_ONLY = ("transport", "algorithm", "shards", "checkpoint_every")
+OURS_ONLY = ("compile", "transport", "algorithm", "shards", "checkpoint_every")
+THEIRS_ONLY = ("torch_compile",)
+_LACKING = {"impl": THEIRS_ONLY, "torch": OURS_ONLY}
 UNSET = {"shards": "none", "checkpoint_every": "epoch"}  # the words for None
 
 

@@ -8,7 +8,7 @@ import impl
 import impl.distributed as dist
 from harness.building import build_model, build_schedule
 from harness.experiment.settings import AlgorithmFile, Settings
-from harness.ranks.trainee import Epoch, Trainee
+from harness.ranks.trainee import Epoch, State, Trainee
 from impl import models, nn
 from impl.backend import Array
 from impl.data.labelled import LabelledData
@@ -23,6 +23,7 @@ from impl.train.state import EpochResult, TrainState
 from impl.train.tally import Tally
 
 _EVALUATION_BATCH = 1000
+_REHEARSALS = 3  # the first steps set things up
 
 
 @contextmanager
@@ -45,7 +46,10 @@ class Ours(Trainee):
         self._adopt_schedule(build_schedule(impl, self.optimizer, settings))
         # The reference scores no training batch either.
         objective = Objective(nn.CrossEntropyLoss(), {"accuracy": accuracy}, False)
-        self._strategy = data_parallel(self.model, self.optimizer, objective, settings.shards)
+        self._strategy = data_parallel(
+            self.model, self.optimizer, objective, settings.shards, compile=settings.compile
+        )
+        self._rehearsed: set[int] = set()  # batch sizes
         self._state = TrainState(self.model, self.optimizer, self.schedule, settings.seed)
         self._inputs, labels = self._samples(data, data.train, settings.train_samples)
         self._train = Tensors(self._inputs, labels)
@@ -74,6 +78,18 @@ class Ours(Trainee):
         loss_sum = impl.tensor(mine, dtype=impl.float64)
         dist.all_reduce(loss_sum)
         return loss_sum.item() / len(batch)
+
+    def compilation(self) -> tuple[bool, str | None]:
+        step = self._strategy.compiled
+        return (step.replays > 0 and not step.reason, step.reason) if step else (False, None)
+
+    def rehearse(self, state: State, batch: Array) -> None:
+        if self._strategy.compiled and len(batch) not in self._rehearsed:
+            self._rehearsed.add(len(batch))
+            for _ in range(_REHEARSALS):
+                self.restore(state)
+                self.predict(batch[:2])  # which sets the modes, as before the step itself
+                self.step(batch)
 
 
 def _epoch(result: EpochResult) -> Epoch:

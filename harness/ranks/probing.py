@@ -134,6 +134,7 @@ def _take(trainee: Trainee, batch: Array) -> Step:
 
 
 def _discrepancies(trainee: Trainee, theirs: Step, first: Step, rank: int) -> Iterator[Discrepancy]:
+    trainee.rehearse(theirs.before, theirs.batch)
     trainee.restore(theirs.before)
     ours = _take(trainee, theirs.batch)
 

@@ -48,8 +48,11 @@ class Reference(Trainee):
         self._inputs, optimizer = self._train.inputs, settings.optimizer
         self.optimizer = fused_optimizer(self.model, optimizer.class_name, **optimizer.options())
         self._adopt_schedule(build_schedule(torch, self.optimizer, settings))
-        self.replica = Replica(self.model, self.optimizer, self.schedule)
+        self.replica = Replica(self.model, self.optimizer, self.schedule, settings.torch_compile)
         self._settings = settings
+
+    def compilation(self) -> tuple[bool, str | None]:
+        return self._settings.torch_compile, None
 
     def warm_up(self) -> None:
         self._payload_per_step = self.replica.payload_bytes_per_step(self._train)

@@ -68,6 +68,14 @@ class Trainee(ABC):
     def step(self, batch: Array) -> float:
         """The training loop's own step, without dropout. Gives the global batch's mean loss."""
 
+    @abstractmethod
+    def compilation(self) -> tuple[bool, str | None]:
+        """Whether its steps have run compiled, and why not if they were meant to."""
+
+    def rehearse(self, state: State, batch: Array) -> None:
+        """Make sure that the next such step is a replay, if any can be. Only ours does."""
+        raise NotImplementedError
+
     def predict(self, rows: Array) -> Array:
         """The model's output in evaluation mode, for those training samples."""
         with self.framework.no_grad(), self._without_dropout():

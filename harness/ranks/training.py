@@ -22,6 +22,8 @@ class RankResult:
     cpu_s: float | None  # within that. None where the process is not the rank's alone.
     peak_rss_bytes: int | None
     transport: str
+    compiled: bool
+    eager_reason: str | None
     weights_digest: str
     weights: Arrays | None  # from rank 0 alone
 
@@ -50,6 +52,7 @@ def train(
         wall_s, cpu_s = time.perf_counter() - started, time.process_time() - cpu_started
         is_measured = len(epochs) > earlier and not job.plan.threaded
         peak = memory.sample() if memory else None
+        compiled, eager_reason = trainee.compilation()
         state = model_state(trainee.model, trainee.framework)
     weights = state.weights | state.buffers
     digest = hashlib.sha256(b"".join(array.tobytes() for array in weights.values())).hexdigest()
@@ -59,6 +62,8 @@ def train(
         cpu_s if is_measured else None,
         peak,
         trainee.transport,
+        compiled,
+        eager_reason,
         digest,
         None if job.rank else weights,
     )

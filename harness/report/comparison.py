@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from harness.experiment.settings import OURS_ONLY
+from harness.experiment.settings import OURS_ONLY, THEIRS_ONLY
 from harness.labels import label, varying
 from harness.results import Results
 
@@ -80,10 +80,15 @@ def compare(results: Results) -> Comparison:
     axes = [name for name in swept if name in shared]
     our_axes = [name for name in swept if name not in shared]
 
+    theirs = [
+        {name: x.get(name) for name in THEIRS_ONLY} for x in rows if x["framework"] == "torch"
+    ]
+    variants = [each for n, each in enumerate(theirs) if each not in theirs[:n]] or [{}]
     members: dict[tuple[Any, ...], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, row in enumerate(rows):
         series_name = f"{row['framework']} {label(row, our_axes)}".strip()
-        members[tuple(row[name] for name in shared)][series_name].append(position)
+        for variant in variants if row["framework"] == "impl" else [{}]:  # ours is in each cell
+            members[tuple((row | variant)[name] for name in shared)][series_name].append(position)
 
     cells = []
     for values, by_name in members.items():

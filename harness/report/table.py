@@ -50,6 +50,9 @@ def comparison_table(comparison: Comparison) -> Table:
             "Give --fresh to time them together."
         )
     runs = pd.concat(series.runs for cell in comparison.cells for series in cell.series)
+    runs = runs.drop_duplicates("run_id")
+    for reason in sorted(set(runs["eager_reason"].dropna())):
+        notes.append(f"Steps ran eagerly, since {reason}.")
     if earlier := (runs["invocation"] != comparison.manifest["invocation"]).sum():
         notes.append(f"{earlier} of the runs were timed, wholly or in part, by an earlier command.")
     if restarted := (runs["restarts"] > 0).sum():

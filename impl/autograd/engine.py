@@ -11,6 +11,7 @@ import numpy as np
 
 from impl.autograd.graph import Delivery, Edge, Leaf, Node
 from impl.backend import Array, dispatch
+from impl.backend.dispatch import dispatch_opaque, require_eager
 from impl.ops.reductions import sum_to_shape
 
 Gradients = list[Array | None]  # one for each output of a target
@@ -25,7 +26,9 @@ def backward(
     """Add to the gradient of every leaf below the seeds, or only return those of `inputs`."""
     needed = None
     found: dict[Node | Leaf, Gradients] = {}
-    if inputs is not None:
+    if inputs is None:
+        require_eager("calls backward in a hook or a Function", inside_call=True)
+    else:
         needed, found = _leading_to(inputs, seeds), {edge[0]: [] for edge in inputs}
         seeds = [seed for seed in seeds if seed[0][0] in needed]
     waiting: list[tuple[float, Node | Leaf]] = []
@@ -75,13 +78,18 @@ def backward(
     return [found[target][output] if found[target] else None for target, output, _ in inputs or ()]
 
 
+def is_spent(edge: Edge) -> bool:
+    """Whether a pass from there would meet a node whose saved tensors have been freed."""
+    return any(node.released for node in _nodes_below([edge], -1))
+
+
 def _run_hooks(target: Node | Leaf, grads: Gradients) -> None:
     for output, grad in enumerate(grads):
         if grad is None or (isinstance(target, Leaf) and target.frozen):
             continue
         hooks = target.hooks_of(output)
         for hook in list(hooks.filters.values()):  # a hook may remove itself
-            grad = grads[output] = dispatch(hook, grad)
+            grad = grads[output] = dispatch_opaque(hook, grad)[0]
         if hooks.retained:
             hooks.retained.receive(grad, False)
 
@@ -90,7 +98,7 @@ def _leading_to(inputs: Sequence[Edge], seeds: Sequence[Delivery]) -> set[Node |
     """The inputs' targets, and the nodes between the seeds and them."""
     needed = {edge[0] for edge in inputs}
     oldest = min(target.birth for target in needed)
-    for node in _nodes_below(seeds, oldest):
+    for node in _nodes_below((seed[0] for seed in seeds), oldest):
         if _feeds(node, needed):
             needed.add(node)
     return needed
@@ -98,14 +106,14 @@ def _leading_to(inputs: Sequence[Edge], seeds: Sequence[Delivery]) -> set[Node |
 
 def _oldest_users(seeds: Sequence[Delivery]) -> dict[Leaf, int]:
     """For each leaf in `when_ready`, the birth of the last node that will send it a gradient."""
-    users = reversed(_nodes_below(seeds, -1))
+    users = reversed(_nodes_below((seed[0] for seed in seeds), -1))
     births = {step[0][0]: node.birth for node in users for step in node.steps}
     return {x: birth for x, birth in births.items() if isinstance(x, Leaf) and x in when_ready}
 
 
-def _nodes_below(seeds: Sequence[Delivery], born_after: int) -> list[Node]:
+def _nodes_below(edges: Iterable[Edge], born_after: int) -> list[Node]:
     """The oldest first."""
-    nodes, unvisited = set(), [seed[0][0] for seed in seeds]
+    nodes, unvisited = set(), [edge[0] for edge in edges]
     while unvisited:
         target = unvisited.pop()
         if isinstance(target, Node) and target.birth > born_after and target not in nodes:

@@ -1,74 +1,39 @@
 """One flat buffer for the gradients of many parameters, so that one collective carries them all.
 
-Backward writes each gradient straight into its slice. None of this shows: once user code has been
-given a `.grad`, that memory is left to it and the next step writes to a new buffer.
+Backward writes each gradient straight into its slice. None of this shows: user code that reads a
+`.grad` gets a copy, which is the gradient from then on.
 """
 
-import functools
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from impl.autograd.graph import Leaf, Slot
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array, dispatch
-
-
-class _Storage:
-    """The memory itself. Leaves refer to it, so it must not refer to them."""
-
-    def __init__(self, like: Array, shapes: list[tuple[int, ...]]) -> None:
-        self._shapes = shapes
-        self._ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-        self._allocate(like)
-
-    def claim(self, index: int) -> Array:
-        if self._lent:
-            self._allocate(self.flat)
-        return self.slices[index]
-
-    def lend(self) -> None:
-        self._lent = True
-
-    def _allocate(self, like: Array) -> None:
-        self.flat = np.empty_like(like, shape=self._ends[-1])
-        spans = zip(itertools.pairwise(self._ends), self._shapes, strict=True)
-        self.slices = [self.flat[start:stop].reshape(shape) for (start, stop), shape in spans]
-        self._lent = False
 
 
 class FlatGradients:
     """The gradients of leaf tensors of one element type, side by side."""
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, parameters: Sequence[Tensor], flat: Array) -> None:
+        """`flat` has room for them all."""
         self.leaves = [parameter._as_leaf() for parameter in parameters]
-        self._storage = _Storage(parameters[0]._array, [each.shape for each in parameters])
-        for index, leaf in enumerate(self.leaves):
-            leaf.slot = Slot(functools.partial(self._storage.claim, index), self._storage.lend)
+        self.flat, self.places, start = flat, [], 0
+        for leaf, parameter in zip(self.leaves, parameters, strict=True):
+            leaf.slot = flat[start : start + parameter.numel()].reshape(parameter.shape)
+            self.places.append(leaf.slot)
+            start += parameter.numel()
 
     def gather(self) -> Tensor:
         """All the gradients as one tensor, to be changed in place. A missing one is zero there."""
-        # A gradient lies elsewhere if the user assigned it, or kept it and went on adding to it.
-        if self._strays():
-            self._storage.claim(0)
-        self._gathered = self._strays()
-        for grad, place in self._gathered:
-            dispatch(np.copyto, place, 0 if grad is None else grad)
-        return wrap(self._storage.flat)
+        for leaf, place in zip(self.leaves, self.places, strict=True):
+            if leaf.grad is not place:  # the user has read or assigned it
+                dispatch(np.copyto, place, 0 if leaf.grad is None else leaf.grad)
+        return wrap(self.flat)
 
     def scatter(self) -> None:
         """Let the change show in every gradient."""
-        gathered, self._gathered = self._gathered, []
-        for grad, place in gathered:
-            if grad is not None:
-                dispatch(np.copyto, grad, place)
-        for leaf in self.leaves:
+        for leaf, place in zip(self.leaves, self.places, strict=True):
+            if leaf.grad is not place and leaf.grad is not None:
+                dispatch(np.copyto, leaf.grad, place)
             leaf.version.count += 1
-
-    def places(self) -> Iterator[tuple[Leaf, Array]]:
-        return zip(self.leaves, self._storage.slices, strict=True)
-
-    def _strays(self) -> list[tuple[Array | None, Array]]:
-        return [(leaf.grad, place) for leaf, place in self.places() if leaf.grad is not place]

@@ -12,7 +12,7 @@ from impl.autograd.graph import Delivery, Edge, Needed, Node, Version
 from impl.autograd.mode import grad_mode, no_grad
 from impl.autograd.shapes import broadcasts_to
 from impl.autograd.tensor import Tensor, wrap
-from impl.backend import Array, dispatch
+from impl.backend.dispatch import Array, capture, dispatch_opaque, require_eager
 
 _Form = tuple[tuple[int, ...], np.dtype[Any]]
 
@@ -78,18 +78,23 @@ class Function:
                 setup_context(ctx, inputs, returned[0])
             else:
                 returned[:] = [cls.forward(ctx, *inputs)]
-            return tuple(map(_unwrap, _as_tuple(returned[0])))
+            return tuple(getattr(each, "_array", None) for each in _as_tuple(returned[0]))
 
-        dispatch(forward, *map(_unwrap, args))
+        for each in (cls, *args):
+            if not isinstance(each, Tensor):
+                capture(each)
+        arrays = dispatch_opaque(forward, *map(_unwrap, args))
         raw, node = _as_tuple(returned[0]), None
-        if grad_mode.enabled and any(ctx.needs_input_grad):
+        if not all(isinstance(each, Tensor | None) for each in raw):
+            require_eager(f"gets a Python value from {cls.__name__}")
+        if grad_mode.value and any(ctx.needs_input_grad):
             node = _FunctionNode(cls, ctx, args, raw)
         if not all(_among(each, args) and _among(each, raw) for each in ctx._dirty):
             raise RuntimeError(f"{cls.__name__}: a dirty tensor must be an input, and be returned")
         versions = [each._version for each in (*args, *raw) if isinstance(each, Tensor)]
         outputs = tuple(
-            _output(each, index, node, ctx, versions) if isinstance(each, Tensor) else each
-            for index, each in enumerate(raw)
+            each if array is None else _output(each, array, index, node, ctx, versions)
+            for index, (each, array) in enumerate(zip(raw, arrays, strict=True))
         )
         ctx._dirty = ctx._constant = ()  # or they would hold the node that holds them
         return outputs if isinstance(returned[0], tuple) else outputs[0]
@@ -102,10 +107,15 @@ def _with_defaults(forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 def _output(
-    raw: Tensor, index: int, node: Node | None, ctx: FunctionCtx, versions: list[Version]
+    raw: Tensor,
+    array: Array,
+    index: int,
+    node: Node | None,
+    ctx: FunctionCtx,
+    versions: list[Version],
 ) -> Tensor:
     """What the caller gets for `raw`. `versions` are those of all the inputs and outputs."""
-    result = raw.detach()
+    result = wrap(array, raw._version)
     if node and result.is_floating_point() and not _among(raw, ctx._constant):
         result._attach(node, index)
     if _among(raw, ctx._dirty):
@@ -143,7 +153,7 @@ class _FunctionNode(Node):
 
     def backward(self, grads: Sequence[Array | None], needed: Needed) -> Iterator[Delivery]:
         forms = [(shape, dtype) for (_, _, shape), dtype in self.steps]
-        results = dispatch(self._call_backward, forms, *grads)
+        results = dispatch_opaque(self._call_backward, forms, *grads)
         for (edge, _), grad in zip(self.steps, results, strict=True):
             if grad is not None and (needed is None or edge[0] in needed):
                 yield edge, grad, False

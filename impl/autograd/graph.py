@@ -9,11 +9,12 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from impl.backend import Array, dispatch
+from impl.backend.dispatch import require_eager
 from impl.ops.layout import join_parts
 from impl.ops.op import Gradient
 
@@ -34,18 +35,11 @@ class Version:
     rewrites = 0  # those that changed its history too
 
 
-class Slot(NamedTuple):
-    """A leaf's place in a flat gradient buffer."""
-
-    claim: Callable[[], Array]  # the memory to write a new gradient to
-    lend: Callable[[], None]  # says that user code now holds that memory
-
-
 class Hooks:
     """What waits for the whole gradient of one tensor. Each is kept under its handle's key."""
 
     def __init__(self) -> None:
-        self.filters: dict[int, Callable[[Array], Array]] = {}  # each may replace the gradient
+        self.filters: dict[int, Callable[[Array], tuple[Array]]] = {}  # may replace the gradient
         self.retained: Leaf | None = None  # keeps a copy, for a tensor that is no leaf
         self.accumulated: dict[int, Callable[[], None]] = {}  # run once `.grad` holds it
 
@@ -74,7 +68,7 @@ class Leaf(Target):
         self.birth = next(_births)
         self.grad: Array | None = None
         self.version = Version()  # of `grad`; each new gradient has a new one
-        self.slot: Slot | None = None
+        self.slot: Array | None = None  # where each new gradient goes. Users never get to see it.
         self.frozen = False  # since the graph was built
 
     def takes_at_once(self) -> bool:
@@ -86,20 +80,21 @@ class Leaf(Target):
         self.receive(grad, False)
         if self.hooks and not self.frozen:
             for callback in list(self.hooks[0].accumulated.values()):
-                dispatch(callback)
+                require_eager("has a hook that runs once a gradient has been accumulated")
+                callback()
 
     def receive(self, grad: Array, owned: bool) -> None:
         """The first gradient overwrites and later ones add. A borrowed array is never kept."""
         if self.frozen:
             return
         if self.grad is not None:
-            dispatch(np.add, self.grad, grad, self.grad)
+            dispatch(_add_to, self.grad, grad)
             self.version.count += 1
             return
         if self.slot is None:
             self.grad = grad if owned else dispatch(np.copy, grad, "C")
         else:
-            self.grad = self.slot.claim()
+            self.grad = self.slot
             if grad is not self.grad:
                 dispatch(np.copyto, self.grad, grad)
         self.version = Version()
@@ -137,8 +132,8 @@ class OpNode(Node):
             if needed is not None:
                 if target not in needed:
                     continue
-            elif type(target) is Leaf and target.slot and takes_out and target.takes_at_once():
-                saved = [*saved, target.slot.claim()]  # write straight into the flat buffer
+            elif takes_out and type(target) is Leaf and target.takes_at_once():
+                saved = saved if target.slot is None else [*saved, target.slot]
             yield edge, dispatch(gradient.kernel, grads[0], *saved), takes_out
 
     def release(self) -> None:
@@ -159,3 +154,7 @@ class SplitNode(Node):
     def backward(self, grads: Sequence[Array | None], needed: Needed) -> Iterator[Delivery]:
         ((whole,),) = self.steps
         yield whole, dispatch(join_parts, whole[2], self._keys, *grads), True
+
+
+def _add_to(total: Array, term: Array) -> None:
+    total += term

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from impl.autograd import tensor as core
 from impl.autograd.graph import Hooks
 from impl.autograd.mode import no_grad
-from impl.backend import Array
+from impl.backend.dispatch import Array, capture
 
 if TYPE_CHECKING:
     from impl.autograd.tensor import Tensor
@@ -40,14 +40,15 @@ def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Rem
     """Call `hook` with the tensor's whole gradient. What it returns takes the gradient's place."""
 
     @no_grad()
-    def filtered(grad: Array) -> Array:
+    def filtered(grad: Array) -> tuple[Array]:
         given = core.wrap(grad.copy())  # other nodes may share it, and the hook may write to it
         returned = hook(given)
         if returned is None:
-            return given._array
+            return (given._array,)
         given._require_same_form(returned, "a hook's result")
-        return returned._array
+        return (returned._array,)
 
+    capture(hook)
     return RemovableHandle(_hooks(input).filters, filtered)
 
 

@@ -2,23 +2,19 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Generator
 from typing import Any, ParamSpec, TypeVar
+
+from impl.backend.dispatch import Mode
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-
-class _Mode(threading.local):
-    enabled = True
-
-
-grad_mode = _Mode()
+grad_mode = Mode("grad mode", True)
 
 
 def is_grad_enabled() -> bool:
-    return grad_mode.enabled
+    return grad_mode.value
 
 
 class _Switch:
@@ -32,11 +28,11 @@ class _Switch:
         self._outer: list[bool] = []
 
     def __enter__(self) -> None:
-        self._outer.append(grad_mode.enabled)
-        grad_mode.enabled = self._enabled
+        self._outer.append(grad_mode.value)
+        grad_mode.value = self._enabled
 
     def __exit__(self, *exception: Any) -> None:
-        grad_mode.enabled = self._outer.pop()
+        grad_mode.value = self._outer.pop()
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -90,13 +91,13 @@ def seed(output: Tensor, gradient: Tensor | None) -> Delivery:
         return output._edge, gradient._array, False
     if output._array.size != 1:
         raise RuntimeError(f"backward on shape {output.shape} needs a gradient of that shape")
-    return output._edge, dispatch(_one_like, output._array), False
+    return output._edge, _one(output._array.dtype, output._array.ndim), False
 
 
 def listed(tensors: Any) -> list[Any]:
     return [tensors] if isinstance(tensors, core.Tensor) else list(tensors)
 
 
-def _one_like(single: Array) -> Array:
-    """What `np.ones_like` gives for one element, in less time."""
-    return np.array(1, single.dtype, ndmin=single.ndim, like=single)
+@functools.cache  # the engine never writes into a gradient that it was handed
+def _one(dtype: np.dtype[Any], ndim: int) -> Array:
+    return np.array(1, dtype, ndmin=ndim)

@@ -15,6 +15,7 @@ from impl.autograd.methods.table import Methods
 from impl.autograd.mode import grad_mode
 from impl.autograd.shapes import Size, position
 from impl.backend import Array, dispatch
+from impl.backend.dispatch import require_eager
 from impl.ops.op import Op
 
 _UNCHANGING = Version()  # of an op's extras, which no tensor can reach
@@ -107,11 +108,12 @@ class Tensor(Methods):
 
     @property
     def grad(self) -> Tensor | None:
+        require_eager("uses .grad in a hook or a Function", inside_call=True)
         leaf = self._leaf
         if leaf is None or leaf.grad is None:
             return None
-        if leaf.slot:
-            leaf.slot.lend()
+        if leaf.grad is leaf.slot:  # which the next step overwrites
+            leaf.grad, leaf.version = dispatch(np.copy, leaf.grad), Version()
         if self._grad is None or self._grad._version is not leaf.version:
             self._grad = wrap(leaf.grad, leaf.version)
             self._grad._grad_of = leaf
@@ -119,6 +121,7 @@ class Tensor(Methods):
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
+        require_eager("uses .grad in a hook or a Function", inside_call=True)
         leaf = self._as_leaf()
         if grad is None:
             leaf.grad = None
@@ -138,6 +141,8 @@ class Tensor(Methods):
     @data.setter
     def data(self, data: Tensor) -> None:
         """A leaf may take another shape or type. It then starts afresh, with its hooks."""
+        if getattr(data, "_array", None) is not self._array:
+            require_eager("assigns to .data")
         if self._grad_of and self._grad_of.grad is self._array:
             self._require_same_form(data, "data")
             self._grad_of.grad = data._array
@@ -170,10 +175,13 @@ class Tensor(Methods):
     retains_grad = property(hooks.retains_grad)
 
     def _zero_grad(self, set_to_none: bool) -> None:
-        if set_to_none and self._leaf:
-            self._leaf.grad = self._grad = None
-        elif self.grad is not None:
-            self.grad.zero_()
+        leaf = self._leaf
+        if leaf is None or leaf.grad is None:
+            return
+        if set_to_none:
+            leaf.grad = self._grad = None
+        else:
+            wrap(leaf.grad, leaf.version).zero_()
 
     def _as_leaf(self) -> Leaf:
         if self._leaf is None:
@@ -227,7 +235,7 @@ def apply(op: Op, *args: Any) -> Tensor:
     # Both lists follow `op.names`. A value that is no tensor has no version.
     values: list[Any] = []
     versions: list[Version | None] = []
-    enabled, wanted = grad_mode.enabled, False
+    enabled, wanted = grad_mode.value, False
     for arg in args:
         if isinstance(arg, Tensor):
             if arg._view is not None and enabled:

@@ -1,13 +1,15 @@
 """The one point that all work on arrays passes, and where a step can be recorded.
 
 A kernel is a function of raw arrays and plain values. Whatever changes between steps, such as the
-learning rate, reaches it inside an object that it reads each time it runs.
+learning rate, reaches it inside an object that it reads each time it runs. A kernel that returns
+memory of one of its arguments, other than `out`, only makes a view and has no effect.
 """
 
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -24,57 +26,102 @@ class Call(NamedTuple):
     kernel: Kernel
     args: tuple[Any, ...]
     result: Any
+    is_opaque: bool = False  # it runs a user's code, which may keep what it is given
 
 
-class NotReplayableError(RuntimeError):
-    """The step under recording did something that a replay would get wrong."""
+@dataclass
+class Tape:
+    """It keeps every array alive, so an array's identity tells where it came from."""
+
+    calls: list[Call] = field(default_factory=list)
+    obstacle: str | None = None  # the first thing done that a replay would get wrong
+    captured: list[Any] = field(default_factory=list)  # what opaque calls reach besides arguments
+    is_in_call: bool = False
 
 
-class _Tape(threading.local):
-    calls: list[Call] | None = None
+class Mode(threading.local):
+    """One setting of a thread that the framework's Python branches on.
+
+    A recording holds only while each is as it was.
+    """
+
+    def __init__(self, name: str, value: Any) -> None:  # runs again on each thread
+        self.value = value
+        modes[name] = self
 
 
-_tape = _Tape()
+modes: dict[str, Mode] = {}
+
+
+class _Thread(threading.local):
+    tape: Tape | None = None
+
+
+_thread = _Thread()
 _Scalar = np.generic
 
 
 def dispatch(kernel: Kernel, *args: Any) -> Any:
     """Run `kernel(*args)`. Under `taping`, note it as one call, whatever it does inside."""
-    calls = _tape.calls
-    if calls is None:
+    tape = _thread.tape
+    if tape is None or tape.is_in_call:
         result = kernel(*args)
         # NumPy turns a 0-d result into a scalar.
         return np.asarray(result) if isinstance(result, _Scalar) else result
-    with _tape_set_to(None):
+    tape.is_in_call = True
+    try:
         result = dispatch(kernel, *args)
-    calls.append(Call(kernel, args, result))
+    except Exception as error:
+        tape.obstacle = tape.obstacle or f"catches {type(error).__name__}"  # or it never returns
+        raise
+    finally:
+        tape.is_in_call = False
+    tape.calls.append(Call(kernel, args, result))
     return result
 
 
+def dispatch_opaque(kernel: Kernel, *args: Any) -> tuple[Any, ...]:
+    """For a kernel that runs a user's code, and returns a tuple of arrays and Nones."""
+    tape = _thread.tape
+    if tape is None or tape.is_in_call:
+        return kernel(*args)
+    # New objects, since the next call need not return an argument just because this one did.
+    results = tuple(None if each is None else each.view() for each in dispatch(kernel, *args))
+    tape.calls[-1] = Call(kernel, args, results, is_opaque=True)
+    return results
+
+
 @contextmanager
-def taping() -> Iterator[list[Call]]:
+def taping() -> Iterator[Tape]:
     """Collect this thread's calls."""
-    calls: list[Call] = []
-    with _tape_set_to(calls):
-        yield calls
+    outer = _thread.tape
+    tape = _thread.tape = Tape()
+    try:
+        yield tape
+    finally:
+        _thread.tape = outer
+
+
+def is_taping() -> bool:
+    return _thread.tape is not None
 
 
 def observe(array: Array) -> Array:
     """Hand an array's values to Python, where no recording can follow them."""
-    if _tape.calls is not None:
+    if _thread.tape is not None:
         require_eager("reads a tensor's value")
     return array
 
 
-def require_eager(action: str) -> None:
-    if _tape.calls is not None:
-        raise NotReplayableError(f"the step {action}, so it cannot be replayed")
+def require_eager(action: str, *, inside_call: bool = False) -> None:
+    """The step does what a replay would get wrong: in its own Python, or else inside a call."""
+    tape = _thread.tape
+    if tape is not None and tape.is_in_call == inside_call:
+        tape.obstacle = tape.obstacle or action
 
 
-@contextmanager
-def _tape_set_to(calls: list[Call] | None) -> Iterator[None]:
-    previous, _tape.calls = _tape.calls, calls
-    try:
-        yield
-    finally:
-        _tape.calls = previous
+def capture(value: Any) -> None:
+    """An opaque call will use this object. If the step made it, it may hold a stale tensor."""
+    tape = _thread.tape
+    if tape is not None and not tape.is_in_call:
+        tape.captured.append(value)

@@ -1,3 +1,5 @@
 """Record a step once at the dispatch point, and replay it without building a graph."""
 
-__all__: list[str] = []
+from impl.compiler.compiled import CompiledStep, EagerWarning, compile
+
+__all__ = ["CompiledStep", "EagerWarning", "compile"]

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from impl import dtypes
-from impl.autograd.tensor import Tensor
+from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array
-from impl.creation import as_tensor, from_numpy
+from impl.creation import as_tensor
 from impl.data.datasets import IterableDataset, Subset, TensorDataset
 from impl.data.loader import DataLoader, default_collate, fetch
 
 
 class Batch(NamedTuple):
-    inputs: Sequence[Tensor]  # the model's arguments
-    targets: Tensor
+    """Some rows of tensors. They are gathered late, so that a compiled step does that too."""
+
+    rows: Tensor | None  # None for all
+    tensors: Sequence[Tensor]  # the model's arguments, and then the targets
 
 
 class Samples(Protocol):
@@ -35,9 +37,9 @@ class Tensors:
         return len(self._tensors[0])
 
     def take(self, rows: Array | slice) -> Batch:
-        index = rows if isinstance(rows, slice) else from_numpy(rows)
-        *inputs, targets = [each[index] for each in self._tensors]
-        return Batch(inputs, targets)
+        if isinstance(rows, slice):
+            return Batch(None, [each[rows] for each in self._tensors])
+        return Batch(wrap(rows), self._tensors)
 
     def checksum(self) -> str:
         sums = [zlib.crc32(np.ascontiguousarray(each.numpy()).data) for each in self._tensors]
@@ -60,10 +62,10 @@ class Collated:
             raise TypeError("a sample must be a tuple of the model's inputs and then the target")
         # NumPy's and Python's reals arrive as float64.
         is_wide = [getattr(each, "dtype", None) is dtypes.float64 for each in batch]
-        *inputs, targets = (
-            x.to(self._floats) if wide else x for x, wide in zip(batch, is_wide, strict=True)
+        return Batch(
+            None,
+            [x.to(self._floats) if wide else x for x, wide in zip(batch, is_wide, strict=True)],
         )
-        return Batch(inputs, targets)
 
 
 def as_samples(name: str, data: Any, floats: dtypes.dtype) -> Samples:

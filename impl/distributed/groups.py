@@ -41,7 +41,7 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
-    return current.world is not None and current.world.is_initialized
+    return current.value is not None and current.value.is_initialized
 
 
 def init_process_group(
@@ -58,7 +58,7 @@ def init_process_group(
     The ranks have already met through Dask, so any `init_method` has been served.
     """
     require_no_device("init_process_group", device_id)
-    world = current.world or _world_of_one(world_size)
+    world = current.value or _world_of_one(world_size)
     job = world.job
     _require_backend("init_process_group", backend, world)
     if world_size not in (-1, job.world_size) or rank not in (-1, job.rank):
@@ -67,7 +67,7 @@ def init_process_group(
             f"rank {job.rank} of {job.world_size}"
         )
     world.default._timeout = seconds_of("init_process_group", timeout, job.plan.timeout)
-    current.world, world.is_initialized = world, True
+    current.value, world.is_initialized = world, True
 
 
 def destroy_process_group(group: Group = None) -> None:
@@ -135,7 +135,7 @@ def get_group_rank(group: Group, global_rank: int) -> int:
 
 def ledger() -> dict[str, Traffic]:
     """This rank's traffic so far in all its groups, by kind of call."""
-    return (current.world or initialized_world()).station.ledger.read()
+    return (current.value or initialized_world()).station.ledger.read()
 
 
 def spans_hosts(group: ProcessGroup) -> bool:

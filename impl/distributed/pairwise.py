@@ -43,6 +43,8 @@ def recv(
     if not (ranks := member_of(group, "recv")):
         return -1
     peers = _sources(ranks, "recv", src, group_src)
+    if len(peers) > 1:
+        require_eager("receives from whichever rank sends first")
     return dispatch(_transfer, ranks, "recv", peers, tag, written("recv", tensor))
 
 

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from impl.backend import Array
+from impl.backend.memory import aligned
 from impl.distributed import algorithms
 from impl.distributed.algorithms import Algorithm
 from impl.distributed.exchange import Exchange
@@ -123,6 +124,11 @@ class ProcessGroup:
             algorithm(exchange, piece, UFUNCS[op])
             if op is ReduceOp.AVG:
                 piece /= ranks
+
+    def _allocate(self, size: int, dtype: np.dtype[Any]) -> Array:
+        """An empty vector, which peers can reach if the transport allows that. It calls none."""
+        shared = self._direct.heap.allocate(size, dtype) if self._direct else None
+        return aligned((size,), dtype) if shared is None else shared
 
     def _share(self, kind: str, arguments: str, note: str = "") -> list[str]:
         """Every rank's short note, for setting a group up. It is not in the ledger."""

@@ -46,8 +46,9 @@ def open_direct(group: ProcessGroup) -> None:
     from impl.distributed.transports import direct  # loads Numba
 
     builders = _for_set_up(group._wire, group._number, group._ranks)
-    segment = _map_together(builders, f"group{group._number}", direct.layout(group.size()))
-    group._direct = direct.Direct(segment)
+    layout, size = direct.layout(group.size()), direct.file_bytes(group.size())
+    segment = _map_together(builders, f"group{group._number}", layout, size)
+    group._direct = direct.Direct(segment, group.rank())
 
 
 def _for_set_up(wire: Wire, number: int, ranks: Sequence[int]) -> ProcessGroup:
@@ -81,11 +82,11 @@ def _open_tcp(group: ProcessGroup) -> Transport:
     return tcp
 
 
-def _map_together(group: ProcessGroup, purpose: str, layout: np.dtype[Any]) -> Array:
+def _map_together(group: ProcessGroup, purpose: str, layout: np.dtype[Any], size: int = 0) -> Array:
     """The first rank makes a file, all map it, and it is unlinked."""
     path = scratch.file(group._wire.job.plan.name, purpose)
     try:
-        _together(group, lambda: None if group.rank() else segments.create(path, layout))
+        _together(group, lambda: None if group.rank() else segments.create(path, layout, size))
         return _together(group, lambda: segments.attach(path, layout))
     finally:
         with suppress(OSError):

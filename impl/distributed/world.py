@@ -1,9 +1,9 @@
 """All that a rank has of `impl.distributed`: its connection and its groups. Per thread."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from impl.backend.dispatch import Mode
 from impl.distributed import algorithms, rendezvous
 from impl.distributed.algorithms import Algorithm
 from impl.distributed.errors import DistributedError
@@ -61,27 +61,23 @@ class World:
             group._close()
 
 
-class _Current(threading.local):
-    world: World | None = None
-
-
-current = _Current()
+current = Mode("the job", None)  # its World
 
 
 @contextmanager
 def joined(job: Job, transport: str, algorithm: str | Algorithm = "auto") -> Iterator[World]:
     """Join the job's other ranks for the length of the block."""
-    world = current.world = World(job, transport, algorithm)
+    world = current.value = World(job, transport, algorithm)
     try:
         yield world
         world.leave()
     finally:
-        current.world = None
+        current.value = None
         world.close()
 
 
 def initialized_world() -> World:
-    world = current.world
+    world = current.value
     if world is None:
         raise DistributedError(
             "there is no process group on this thread. Call this inside dist.spawn's function, or "

@@ -32,6 +32,6 @@ def clip_grad_value_(parameters: Parameters, clip_value: float) -> None:
 
 
 def _gradients(parameters: Parameters) -> list[Tensor]:
-    """Not through `.grad`, which would give the flat buffer away."""
+    """Not through `.grad`, which would copy them."""
     leaves = (each._leaf for each in listed(parameters))
     return [wrap(leaf.grad, leaf.version) for leaf in leaves if leaf and leaf.grad is not None]

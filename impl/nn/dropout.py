@@ -1,31 +1,25 @@
 """Dropout."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from impl.autograd.methods.operands import array_of, require_floats
 from impl.autograd.tensor import Tensor, wrap
-from impl.backend import dispatch
+from impl.backend.dispatch import Mode, dispatch
 from impl.nn.module import Module
 from impl.ops.sampling import dropout_mask
 
-
-class _Switch(threading.local):
-    on = True
-
-
-_switch = _Switch()
+_switch = Mode("whether dropout is on", True)
 
 
 @contextmanager
 def switched_off() -> Iterator[None]:
     """No dropout on this thread, with every other layer in the mode that it has."""
-    outer, _switch.on = _switch.on, False
+    outer, _switch.value = _switch.value, False
     try:
         yield
     finally:
-        _switch.on = outer
+        _switch.value = outer
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -43,7 +37,7 @@ def dropout2d(
 def _masked(
     input: Tensor, shape: tuple[int, ...], p: float, training: bool, inplace: bool
 ) -> Tensor:
-    if not (_probability(p) and training and _switch.on):
+    if not (_probability(p) and training and _switch.value):
         return input
     require_floats("dropout", input)
     mask = wrap(dispatch(dropout_mask, shape, input._array.dtype, float(p)))

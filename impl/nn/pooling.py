@@ -31,7 +31,7 @@ def avg_pool2d(
         raise RuntimeError("avg_pool2d: divisor_override cannot be 0")
     regions = _regions("avg_pool2d", input, kernel_size, stride, padding, 1, ceil_mode)
     counted = pair(padding if count_include_pad else 0, "padding", 0)
-    divisors = divisor_override or _sizes(regions, counted, input._array.dtype)
+    divisors = _divisors(regions, counted, divisor_override, input._array.dtype)
     return apply(pooling.avg_pool, input, regions, divisors)
 
 
@@ -58,7 +58,7 @@ def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     sizes = zip(wanted, array.shape[-2:], strict=True)
     output = pair([own if size is None else size for size, own in sizes], "output_size")
     regions = adaptive_regions(array.shape[-2:], output)
-    return apply(pooling.avg_pool, input, regions, _sizes(regions, (0, 0), array.dtype))
+    return apply(pooling.avg_pool, input, regions, _divisors(regions, (0, 0), None, array.dtype))
 
 
 def _regions(
@@ -82,15 +82,15 @@ def _regions(
 
 
 @functools.lru_cache(256)
-def _sizes(regions: Regions, margin: Pair, dtype: np.dtype[Any]) -> Array | int:
-    """How much of each region lies within `margin` of the image; one number if all are alike."""
+def _divisors(regions: Regions, margin: Pair, override: int | None, dtype: np.dtype[Any]) -> Array:
+    """For each region, `override`, or else how much of it lies within `margin` of the image."""
     axes = zip((regions.rows, regions.columns), regions.image, margin, strict=True)
     heights, widths = (
         [sum(-extra <= place < length + extra for place in span) for span in spans]
         for spans, length, extra in axes
     )
     sizes = np.outer(heights, widths)
-    return int(sizes.max()) if sizes.min() == sizes.max() else sizes.astype(dtype)
+    return np.full(sizes.shape, override or sizes, dtype)
 
 
 class AvgPool2d(Module):

@@ -6,6 +6,7 @@ import numpy as np
 
 from impl import backend
 from impl.backend import Array
+from impl.backend.launching import launching
 from impl.ops.op import op
 from impl.ops.reductions import sum_over
 
@@ -13,12 +14,14 @@ _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715  # of the tanh appro
 
 
 @op()
+@launching
 def relu(a: Array, out: Array | None = None) -> Array:
     return backend.of(a).relu(a, out)
 
 
 @relu.gradient("a")
-def _(grad: Array, result: Array, out: Array | None = None) -> Array:
+@launching
+def relu_gradient(grad: Array, result: Array, out: Array | None = None) -> Array:
     return backend.of(grad).relu_gradient(grad, result, out)
 
 

@@ -1,26 +1,40 @@
 """Convolution. x is (N, C, H, W), weight (O, C / groups, KH, KW) and the result (N, O, OH, OW)."""
 
-import math
-
-import numpy as np
-
 from impl import backend
 from impl.backend import Array
+from impl.backend.launching import launching
 from impl.backend.windows import Window
 from impl.ops.op import Shape, op
 
 
 @op()
-def conv2d(x: Array, weight: Array, bias: Array | None, window: Window, groups: int) -> Array:
-    return backend.of(x).conv2d(x, weight, bias, window, groups)
+@launching
+def conv2d(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    window: Window,
+    groups: int,
+    out: Array | None = None,
+) -> Array:
+    return backend.of(x).conv2d(x, weight, bias, window, groups, False, out)
 
 
 @conv2d.gradient("x")
-def _(grad: Array, x_shape: Shape, weight: Array, window: Window, groups: int) -> Array:
-    return backend.of(grad).conv2d_input_gradient(grad, x_shape, weight, window, groups)
+@launching
+def _(
+    grad: Array,
+    x_shape: Shape,
+    weight: Array,
+    window: Window,
+    groups: int,
+    out: Array | None = None,
+) -> Array:
+    return backend.of(grad).conv2d_input_gradient(grad, x_shape, weight, window, groups, out)
 
 
 @conv2d.gradient("weight")
+@launching
 def _(
     grad: Array,
     x: Array,
@@ -33,7 +47,6 @@ def _(
 
 
 @conv2d.gradient("bias")
+@launching
 def _(grad: Array, out: Array | None = None) -> Array:
-    planes = grad.reshape(*grad.shape[:2], math.prod(grad.shape[2:]))
-    ones = np.ones_like(grad, shape=planes.shape[2])  # BLAS sums short rows faster than NumPy
-    return backend.of(grad).sum_rows(planes @ ones, out)
+    return backend.of(grad).conv2d_bias_gradient(grad, out)

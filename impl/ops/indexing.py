@@ -7,12 +7,14 @@ import numpy as np
 
 from impl import backend
 from impl.backend import Array
+from impl.backend.launching import launching
 from impl.ops.op import Shape, op, without_gradient
 
 
 @op()
+@launching
 def take(a: Array, rows: Array, out: Array | None = None) -> Array:
-    return a.take(rows, 0, out)
+    return backend.of(a).take(a, rows, out)
 
 
 @take.gradient("a")

@@ -4,20 +4,27 @@ import numpy as np
 
 from impl import backend
 from impl.backend import Array
+from impl.backend.launching import launching
 from impl.ops.op import op
 
 
 @op(extras=("slope",))
+@launching
 def cross_entropy(
-    logits: Array, target: Array, ignore_index: int, reduction: str
+    logits: Array,
+    target: Array,
+    ignore_index: int,
+    reduction: str,
+    out: tuple[Array, Array] | None = None,
 ) -> tuple[Array, Array]:
     """logits (N, C) and target (N,). `slope` (N, C) is the derivative of the result."""
-    return backend.of(logits).cross_entropy(logits, target, ignore_index, reduction)
+    return backend.of(logits).cross_entropy(logits, target, ignore_index, reduction, out)
 
 
 @cross_entropy.gradient("logits")
+@launching
 def _(grad: Array, slope: Array, out: Array | None = None) -> Array:
-    return np.multiply(slope, grad[:, None] if grad.ndim else grad, out)
+    return backend.of(slope).scale_rows(slope, grad, out)
 
 
 @op()

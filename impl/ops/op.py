@@ -54,6 +54,8 @@ class Op:
                 for position in self._positions(name.removesuffix("_shape"))
             )
             parameters = inspect.signature(kernel).parameters
+            if kernel.__name__ == "_":  # a replay's source shows the name
+                kernel.__name__ = f"{self.name}_{argument}_gradient"
             for nth, position in enumerate(self._positions(argument)):
                 bound = functools.partial(kernel, nth=nth) if "nth" in parameters else kernel
                 self.gradients.append(Gradient(position, bound, reads, "out" in parameters))

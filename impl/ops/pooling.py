@@ -2,31 +2,38 @@
 
 from impl import backend
 from impl.backend import Array
+from impl.backend.launching import launching
 from impl.backend.windows import Regions
 from impl.ops.op import op, without_gradient
 
 
 @op()
-def avg_pool(a: Array, regions: Regions, divisors: Array | int) -> Array:
-    """`divisors` is one number, or one for each output of an image."""
-    sums = backend.of(a).sum_pool(a, regions)
-    sums /= divisors
-    return sums
+@launching
+def avg_pool(a: Array, regions: Regions, divisors: Array, out: Array | None = None) -> Array:
+    """`divisors` has one for each output of an image."""
+    return backend.of(a).avg_pool(a, regions, divisors, out)
 
 
 @avg_pool.gradient("a")
-def _(grad: Array, regions: Regions, divisors: Array | int) -> Array:
-    return backend.of(grad).sum_pool_gradient(grad / divisors, regions)
+@launching
+def avg_pool_gradient(
+    grad: Array, regions: Regions, divisors: Array, out: Array | None = None
+) -> Array:
+    return backend.of(grad).avg_pool_gradient(grad, regions, divisors, None, out)
 
 
 @op(extras=("places",))
-def max_pool(a: Array, regions: Regions) -> tuple[Array, Array]:
-    return backend.of(a).max_pool(a, regions)
+@launching
+def max_pool(
+    a: Array, regions: Regions, out: tuple[Array, Array] | None = None
+) -> tuple[Array, Array]:
+    return backend.of(a).max_pool(a, regions, out)
 
 
 @max_pool.gradient("a")
-def _(grad: Array, places: Array, regions: Regions) -> Array:
-    return backend.of(grad).max_pool_gradient(grad, places, regions)
+@launching
+def _(grad: Array, places: Array, regions: Regions, out: Array | None = None) -> Array:
+    return backend.of(grad).max_pool_gradient(grad, places, regions, out)
 
 
 argmax_pool = without_gradient(

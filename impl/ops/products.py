@@ -1,11 +1,10 @@
 """Matrix products."""
 
-import math
-
 import numpy as np
 
 from impl import backend
 from impl.backend import Array
+from impl.backend.launching import launching
 from impl.ops.op import op
 
 
@@ -26,39 +25,25 @@ def _(grad: Array, a: Array) -> Array:
 
 
 @op()
+@launching
 def linear(x: Array, weight: Array, bias: Array | None, out: Array | None = None) -> Array:
     """x (..., in), weight (out, in), bias (out,)."""
-    out = _times(x, weight.T, out)
-    if bias is not None:
-        backend.of(out).add_to_rows(_rows(out), bias)
-    return out
+    return backend.of(x).linear(x, weight, bias, False, out)
 
 
 @linear.gradient("x")
-def _(grad: Array, weight: Array, out: Array | None = None) -> Array:
-    return _times(grad, weight, out)
+@launching
+def linear_input_gradient(grad: Array, weight: Array, out: Array | None = None) -> Array:
+    return backend.of(grad).linear_input_gradient(grad, weight, None, out)
 
 
 @linear.gradient("weight")
+@launching
 def _(grad: Array, x: Array, out: Array | None = None) -> Array:
-    return np.matmul(_rows(grad).T, _rows(x), out)
+    return backend.of(grad).linear_weight_gradient(grad, x, out)
 
 
 @linear.gradient("bias")
+@launching
 def _(grad: Array, out: Array | None = None) -> Array:
-    return backend.of(grad).sum_rows(_rows(grad), out)
-
-
-def _times(a: Array, matrix: Array, out: Array | None) -> Array:
-    """One product for all the rows, by `dot`, which starts faster than `matmul`."""
-    if a.ndim == 2:
-        return a.dot(matrix, out)
-    out = (
-        np.empty_like(a, shape=(*a.shape[:-1], matrix.shape[1]), order="C") if out is None else out
-    )
-    _rows(a).dot(matrix, _rows(out))
-    return out
-
-
-def _rows(a: Array) -> Array:
-    return a if a.ndim == 2 else a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    return backend.of(grad).linear_bias_gradient(grad, out)

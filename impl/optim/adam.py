@@ -1,5 +1,6 @@
 """Adam and AdamW."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,10 +9,18 @@ import numpy as np
 from impl import backend
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array
-from impl.optim.optimizer import Group, Optimizer, Params, State, check_options
+from impl.backend.launching import launch, launching
+from impl.optim.optimizer import Group, Optimizer, Params, buffer, check_options
+
+_COUNT = np.zeros((), np.float32)
+_SETTINGS = operator.itemgetter(
+    "eps", "weight_decay", "decoupled_weight_decay", "maximize", "amsgrad"
+)
 
 
 class Adam(Optimizer):
+    _buffers = 4
+
     def __init__(
         self,
         params: Params,
@@ -43,27 +52,24 @@ class Adam(Optimizer):
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}")
 
-    def _update(self, weight: Array, grad: Array, state: State, group: Group) -> None:
-        if not state:
-            state["step"] = wrap(np.zeros((), np.float32))
-            state["exp_avg"] = wrap(np.zeros_like(weight, order="C"))
-            state["exp_avg_sq"] = wrap(np.zeros_like(weight, order="C"))
-        if group["amsgrad"] and "max_exp_avg_sq" not in state:
-            state["max_exp_avg_sq"] = wrap(np.zeros_like(weight, order="C"))
-        if not isinstance(state["step"], Tensor):  # as old checkpoints have it
-            state["step"] = wrap(np.array(state["step"], np.float32))
-        step = state["step"]._array
-        step += 1
-        backend.of(weight).adam_update(
-            weight,
-            grad,
-            state["exp_avg"]._array,
-            state["exp_avg_sq"]._array,
-            state["max_exp_avg_sq"]._array if group["amsgrad"] else None,
-            *map(float, (step, group["lr"], *group["betas"], group["eps"], group["weight_decay"])),
-            bool(group["decoupled_weight_decay"]),
-            bool(group["maximize"]),
-        )
+    def _prepare(self, group: Group, parameters: list[Tensor]) -> tuple[Array, ...]:
+        numbers, buffers = [group["lr"], *group["betas"], *_SETTINGS(group)], []
+        for parameter in parameters:
+            weight, state = parameter._array, self.state[parameter]
+            if not isinstance(step := state.get("step", 0), Tensor):  # as old checkpoints have it
+                state["step"] = wrap(np.array(step, np.float32))
+            buffers += [
+                buffer(state, "exp_avg", weight),
+                buffer(state, "exp_avg_sq", weight),
+                buffer(state, "max_exp_avg_sq", weight) if group["amsgrad"] else weight.view(),
+                buffer(state, "step", _COUNT),
+            ]
+        return np.array(numbers, float), *buffers
+
+    @staticmethod
+    @launching
+    def _update(weight: Array, *args: Any) -> None:
+        launch(backend.of(weight).adam_update, weight, *args[:-1])
 
 
 class AdamW(Adam):

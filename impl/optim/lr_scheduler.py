@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from impl.backend.dispatch import dispatch, require_eager
 from impl.optim.optimizer import Optimizer
 
 __all__ = [
@@ -49,10 +50,10 @@ class LRScheduler:
         raise NotImplementedError(f"{type(self).__name__} does not define get_lr")
 
     def step(self) -> None:
-        self.last_epoch += 1
-        self._set(self.get_lr())
+        dispatch(self._advance)
 
     def get_last_lr(self) -> list[float]:
+        require_eager("reads the learning rate")
         return self._last_lr
 
     def state_dict(self) -> dict[str, Any]:
@@ -61,6 +62,10 @@ class LRScheduler:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The rates themselves are part of the optimiser's state."""
         vars(self).update({k: v for k, v in state_dict.items() if k not in self._unsaved})
+
+    def _advance(self) -> None:
+        self.last_epoch += 1
+        self._set(self.get_lr())
 
     def _restart(self) -> None:
         """Take over at step 0, from the first rates."""
@@ -234,7 +239,7 @@ class SequentialLR(LRScheduler):
         self.optimizer, self._schedulers, self._milestones = optimizer, schedulers, list(milestones)
         self._restart()
 
-    def step(self) -> None:
+    def _advance(self) -> None:
         self.last_epoch += 1
         current = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch in self._milestones:

@@ -8,8 +8,9 @@ from typing import Any
 from impl import dtypes
 from impl.autograd.methods.inplace import begin
 from impl.autograd.mode import enable_grad
-from impl.autograd.tensor import Tensor
-from impl.backend import Array, dispatch
+from impl.autograd.tensor import Tensor, wrap
+from impl.backend.dispatch import Array, capture, dispatch
+from impl.backend.memory import aligned
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -17,6 +18,8 @@ Params = Iterable[Tensor] | Iterable[Group]
 
 
 class Optimizer:
+    _buffers = 0  # that `_update` takes for a parameter
+
     def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimiser takes an iterable of tensors. Write [tensor].")
@@ -51,12 +54,16 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient."""
         loss = None if closure is None else enable_grad()(closure)()
+        capture(self)
         for group in self.param_groups:
-            for parameter in group["params"]:
-                leaf = parameter._leaf  # not `.grad`, which would give the flat buffer away
-                if leaf is not None and leaf.grad is not None:
-                    state = self.state[parameter]
-                    dispatch(self._update, begin(parameter), leaf.grad, state, group)
+            # Not through `.grad`, which would copy them.
+            grads = {
+                x: x._leaf.grad for x in group["params"] if x._leaf and x._leaf.grad is not None
+            }
+            numbers, *buffers = dispatch(self._prepare, group, list(grads))
+            for number, (parameter, grad) in enumerate(grads.items()):
+                own = buffers[number * self._buffers : (number + 1) * self._buffers]
+                dispatch(self._update, begin(parameter), grad, *own, numbers, number)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -80,8 +87,7 @@ class Optimizer:
             self._validate({**self.defaults, **group})
         for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
             for parameter, number in zip(group["params"], saved_group.pop("params"), strict=True):
-                state = self.state[parameter]  # refilled, not replaced: a recording may hold it
-                state.clear()
+                state = self.state[parameter] = {}
                 for name, value in saved["state"].get(number, {}).items():
                     is_buffer = isinstance(value, Tensor) and name != "step"
                     state[name] = value.to(parameter.dtype) if is_buffer else value
@@ -94,12 +100,32 @@ class Optimizer:
     def _validate(self, group: Group) -> None:
         """Refuse settings that make no sense."""
 
-    def _update(self, weight: Array, grad: Array, state: State, group: Group) -> None:
-        """Update one parameter in place. A replay calls it again, with the settings of the time."""
+    def _prepare(self, group: Group, parameters: list[Tensor]) -> tuple[Array, ...]:
+        """The numbers for `_update`, and then each parameter's buffers.
+
+        A replay calls it again, and so has the settings and the state of that moment.
+        """
         raise NotImplementedError(f"{type(self).__name__} does not define step")
+
+    @staticmethod
+    def _update(weight: Array, *args: Any) -> None:
+        """Takes the gradient, the buffers, the numbers, and the parameter's place in the list."""
+        raise NotImplementedError
 
     def _parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
+
+
+def buffer(state: State, name: str, like: Array) -> Array:
+    """It starts as zeros. The loops check no bounds, and state may come from a file."""
+    if (tensor := state.get(name)) is None:
+        tensor = state[name] = wrap(aligned(like.shape, like.dtype)).zero_()
+    array = tensor._array
+    if array.shape != like.shape:
+        raise ValueError("the optimiser's state does not have its parameter's shape")
+    if array.dtype != like.dtype or not array.flags.carray:
+        array = tensor._array = array.astype(like.dtype, "C")
+    return array
 
 
 def _in_order(params: Iterable[Any]) -> list[Any]:

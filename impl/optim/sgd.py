@@ -1,14 +1,22 @@
 """Stochastic gradient descent."""
 
+import operator
+from typing import Any
+
 import numpy as np
 
 from impl import backend
-from impl.autograd.tensor import wrap
+from impl.autograd.tensor import Tensor
 from impl.backend import Array
-from impl.optim.optimizer import Group, Optimizer, Params, State, check_options
+from impl.backend.launching import launch, launching
+from impl.optim.optimizer import Group, Optimizer, Params, buffer, check_options
+
+_SETTINGS = operator.itemgetter("lr", "momentum", "weight_decay", "nesterov", "maximize")
 
 
 class SGD(Optimizer):
+    _buffers = 1
+
     def __init__(
         self,
         params: Params,
@@ -38,21 +46,21 @@ class SGD(Optimizer):
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError("nesterov needs a momentum and no dampening")
 
-    def _update(self, weight: Array, grad: Array, state: State, group: Group) -> None:
-        velocity, dampening = None, group["dampening"]
-        if group["momentum"]:
-            if state.get("momentum_buffer") is None:
-                state["momentum_buffer"] = wrap(np.zeros_like(weight, order="C"))
-                dampening = 0  # torch starts from the undampened gradient
-            velocity = state["momentum_buffer"]._array
-        backend.of(weight).sgd_update(
-            weight,
-            grad,
-            velocity,
-            float(group["lr"]),
-            float(group["momentum"]),
-            float(dampening),
-            float(group["weight_decay"]),
-            bool(group["nesterov"]),
-            bool(group["maximize"]),
-        )
+    def _prepare(self, group: Group, parameters: list[Tensor]) -> tuple[Array, ...]:
+        numbers, velocities = list(_SETTINGS(group)), []
+        momentum, gain = group["momentum"], 1 - group["dampening"]
+        for parameter in parameters:
+            if momentum:
+                state = self.state[parameter]
+                # torch starts from the undampened gradient.
+                numbers.append(1 if state.get("momentum_buffer") is None else gain)
+                velocities.append(buffer(state, "momentum_buffer", parameter._array))
+            else:
+                numbers.append(gain)
+                velocities.append(parameter._array.view())
+        return np.array(numbers, float), *velocities
+
+    @staticmethod
+    @launching
+    def _update(weight: Array, *args: Any) -> None:
+        launch(backend.of(weight).sgd_update, weight, *args)

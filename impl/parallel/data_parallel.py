@@ -6,10 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 import impl.distributed as dist
+from impl.autograd.graph import Version
 from impl.autograd.methods.joining import cat
 from impl.autograd.mode import is_grad_enabled, no_grad
 from impl.autograd.tensor import Tensor
+from impl.backend import Array, dispatch
 from impl.creation import tensor
 from impl.distributed.groups import Group, require_member, spans_hosts
 from impl.nn import Module
@@ -135,8 +139,7 @@ class DistributedDataParallel(Module):
             if self.process_group.rank():
                 parts = joined.split([each.numel() for each in alike])
                 for each, values in zip(alike, parts, strict=True):
-                    if not each.flatten().equal(values):  # a graph may have saved it
-                        each.copy_(values.view(each.shape))
+                    dispatch(_overwrite, each._array, values.view(each.shape)._array, each._version)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy packs its own parameters."""
@@ -145,6 +148,13 @@ class DistributedDataParallel(Module):
             "_reducer": None,
             "_trained": [each and True for each in self._trained],
         }
+
+
+def _overwrite(buffer: Array, values: Array, version: Version) -> None:
+    """Only a real change counts, since a graph may have saved the buffer."""
+    if not np.array_equal(buffer, values):
+        buffer[...] = values
+        version.count += 1
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -1,7 +1,5 @@
 """The `ddp` strategy: ranks split each batch, and take the step that one process would."""
 
-from contextlib import nullcontext
-
 import impl
 import impl.distributed as dist
 from impl import Tensor, nn, optim
@@ -9,8 +7,8 @@ from impl.backend import Array
 from impl.data.order import share
 from impl.data.samples import Samples
 from impl.parallel.data_parallel import DistributedDataParallel
+from impl.parallel.learning import Learner
 from impl.parallel.strategy import Objective
-from impl.parallel.sync_batch_norm import samples_uncounted
 
 
 class DDPStrategy:
@@ -21,26 +19,22 @@ class DDPStrategy:
         objective: Objective,
         *,
         allow_unused: bool = False,
+        compile: bool = True,
     ) -> None:
         self._model, self._optimizer, self.objective = model, optimizer, objective
         self._replica = DistributedDataParallel(model, find_unused_parameters=allow_unused)
         self._rank, self._world_size = dist.get_rank(), dist.get_world_size()
+        self._learner = Learner(self._replica, optimizer, objective, compile)
+        self.compiled = self._learner.compiled
 
     def train_step(self, samples: Samples, batch: Array) -> Array:
         mine = batch[share(len(batch), self._rank, self._world_size)]
-        # Few models can take an empty batch, so a rank with no sample borrows one.
-        inputs, targets = samples.take(mine if len(mine) else batch[:1])
         self._optimizer.zero_grad()
-        with nullcontext() if len(mine) else samples_uncounted():
-            output = self._replica(*inputs)
-            loss = self.objective.loss_fn(output, targets)
-        # Ranks are averaged equally, so a rank's mean loss is weighted by its part of the batch.
-        weight = len(mine) * self._world_size / len(batch)
-        (loss if weight == 1 else loss * weight).backward()
-        self._optimizer.step()
-        if not len(mine):
+        if not len(mine):  # few models can take an empty batch, so the rank borrows a sample
+            self._learner.learn(samples.take(batch[:1]), 0)
             return self.objective.zeros(training=True)
-        return self.objective.sums(loss, output, targets, training=True)
+        # Ranks are averaged equally, so a rank's mean loss is weighted by its part of the batch.
+        return self._learner.learn(samples.take(mine), len(mine) * self._world_size / len(batch))
 
     @impl.no_grad()
     def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Array]:
@@ -48,10 +42,12 @@ class DDPStrategy:
         mine = share(len(samples), self._rank, self._world_size)
         scored, sums = 0, self.objective.zeros(training=False)
         for start in range(mine.start, mine.stop, batch_size):
-            inputs, targets = samples.take(slice(start, min(start + batch_size, mine.stop)))
+            *inputs, targets = samples.take(
+                slice(start, min(start + batch_size, mine.stop))
+            ).tensors
             output = self._model(*inputs)
             loss = self.objective.loss_fn(output, targets)
-            sums += self.objective.sums(loss, output, targets, training=False)
+            sums += self.objective.sums(len(targets), loss, output, targets, training=False)
             scored += len(targets)
         return scored, sums
 

@@ -10,7 +10,8 @@ from impl import dtypes
 from impl.autograd import engine
 from impl.autograd.flat import FlatGradients
 from impl.autograd.graph import Leaf
-from impl.autograd.tensor import Tensor
+from impl.autograd.tensor import Tensor, wrap
+from impl.backend.dispatch import Array, dispatch, require_eager
 from impl.creation import tensor
 
 _owners: "weakref.WeakKeyDictionary[Leaf, Callable[[], Reducer | None]]" = (
@@ -38,10 +39,14 @@ class Reducer:
         self._group, self._allow_unused = group, allow_unused
         # Backward reaches the last layers first.
         last_first = reversed(list(parameters.values()))
-        self._buckets = [FlatGradients(each) for each in buckets(last_first, bucket_bytes)]
+        self._buckets = [
+            FlatGradients(each, group._allocate(sum(map(Tensor.numel, each)), each[0]._array.dtype))
+            for each in buckets(last_first, bucket_bytes)
+        ]
         self._expecting = self._early = False
         self._overlap = overlap
-        self._started: list[dist.Work | None] = []  # of this pass, by bucket
+        self._started = 0  # buckets, in this pass
+        self._under_way: list[dist.Work | None] = []
         self._ready = [0] * len(self._buckets)  # gradients, by bucket
 
         reducer = weakref.ref(self)  # the parameters outlive their wrapper
@@ -88,14 +93,26 @@ class Reducer:
 
     def _start_complete_buckets(self, grown: int) -> None:
         self._ready[grown] += 1
-        for number in range(len(self._started), len(self._buckets) - 1):
+        for number in range(self._started, len(self._buckets) - 1):
             if self._ready[number] < len(self._buckets[number].leaves):
                 break
             self._start(self._buckets[number], async_op=True)
 
     def _start(self, bucket: FlatGradients, async_op: bool) -> None:
-        work = dist.all_reduce(bucket.gather(), dist.ReduceOp.AVG, self._group, async_op)
-        self._started.append(work)
+        self._started += 1
+        if async_op:
+            dispatch(self._set_off, bucket.gather()._array)
+        else:
+            dist.all_reduce(bucket.gather(), dist.ReduceOp.AVG, self._group)
+
+    def _set_off(self, flat: Array) -> None:
+        """A kernel, as is the next: so a replay has a new `Work` to wait for."""
+        self._under_way.append(dist.all_reduce(wrap(flat), dist.ReduceOp.AVG, self._group, True))
+
+    def _await_all(self) -> None:
+        works, self._under_way = self._under_way, []
+        for work in filter(None, works):
+            work.wait()
 
     def _finish(self) -> None:
         self._expecting = False
@@ -106,27 +123,29 @@ class Reducer:
                 f"{dist.get_rank()}. Use every parameter in each step, freeze it, or pass "
                 "find_unused_parameters=True."
             )
-        for bucket in self._buckets[len(self._started) :]:
+        for bucket in self._buckets[self._started :]:
             self._start(bucket, async_op=False)
         self._wait()
         if self._allow_unused:
             self._adopt_gradients_of_peers()
 
     def _wait(self) -> None:
-        started, self._started, self._ready = self._started, [], [0] * len(self._buckets)
-        for bucket, work in zip(self._buckets, started, strict=False):
-            if work:
-                work.wait()
+        started, self._started, self._ready = self._started, 0, [0] * len(self._buckets)
+        if self._under_way:
+            dispatch(self._await_all)
+        for bucket in self._buckets[:started]:
             bucket.scatter()
 
     def _adopt_gradients_of_peers(self) -> None:
         """A parameter that no rank has used keeps no gradient, so the optimiser skips it."""
-        places = [pair for each in self._buckets for pair in each.places()]
+        places = [pair for x in self._buckets for pair in zip(x.leaves, x.places, strict=True)]
         used = tensor([leaf.grad is not None for leaf, _ in places])
         dist.all_reduce(used, dist.ReduceOp.MAX, self._group)
-        for (leaf, place), is_used in zip(places, used.tolist(), strict=True):
-            if is_used and leaf.grad is None:
-                leaf.receive(place, owned=True)
+        for number, (leaf, place) in enumerate(places):
+            if leaf.grad is None:
+                require_eager("leaves a parameter unused, which another rank may use")
+                if used[number]:
+                    leaf.receive(place, owned=False)
 
 
 def buckets(tensors: Iterable[Tensor], limit_bytes: float) -> list[list[Tensor]]:

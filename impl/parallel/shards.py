@@ -5,17 +5,20 @@ stream, and the gradients are added in the shards' order. Ranks only decide wher
 """
 
 import functools
+import itertools
 
 import numpy as np
 
 import impl
 from impl import Tensor, dtypes, nn, optim
+from impl.autograd.tensor import wrap
 from impl.backend import Array
 from impl.data.order import share
 from impl.data.samples import Samples
 from impl.distributed.ordered import sum_in_order
 from impl.generator import select_part
 from impl.parallel.ddp import DDPStrategy
+from impl.parallel.learning import Learner
 from impl.parallel.strategy import Objective, Strategy
 from impl.parallel.sync_batch_norm import SyncBatchNorm
 
@@ -27,10 +30,11 @@ def data_parallel(
     shards: int | None,
     *,
     allow_unused: bool = False,
+    compile: bool = True,
 ) -> Strategy:
     if shards:
-        return ShardsStrategy(model, optimizer, objective, shards)
-    return DDPStrategy(model, optimizer, objective, allow_unused=allow_unused)
+        return ShardsStrategy(model, optimizer, objective, shards, compile)
+    return DDPStrategy(model, optimizer, objective, allow_unused=allow_unused, compile=compile)
 
 
 def require_shardable(model: nn.Module) -> None:
@@ -43,14 +47,22 @@ def require_shardable(model: nn.Module) -> None:
 
 class ShardsStrategy(DDPStrategy):
     def __init__(
-        self, model: nn.Module, optimizer: optim.Optimizer, objective: Objective, shards: int
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        objective: Objective,
+        shards: int,
+        compile: bool,
     ) -> None:
         require_shardable(model)
         super().__init__(model, optimizer, objective)
-        self._shards = shards
+        self._learner, self._shards = Learner(model, None, objective, compile), shards
+        self.compiled = self._learner.compiled
         self._all_parameters = list(model.parameters())
         self._parameters = [each for each in self._all_parameters if each.requires_grad]
-        self._sizes = [each.numel() for each in self._parameters]
+        ends = list(itertools.accumulate((each.numel() for each in self._parameters), initial=0))
+        self._spans = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        self._size = ends[-1]
         widest = functools.reduce(np.promote_types, (x._array.dtype for x in self._parameters))
         self._dtype = dtypes.of(widest)
         self._has_buffers = any(True for _ in model.buffers())
@@ -61,21 +73,18 @@ class ShardsStrategy(DDPStrategy):
         by_rank = [shards[share(len(shards), rank, len(ranks))] for rank in ranks]
         mine, sums = by_rank[self._rank], self.objective.zeros(training=True)
         buffers = [each.clone() for each in self._model.buffers()] if self._has_buffers else []
-        rows = impl.empty(len(mine), sum(self._sizes) + len(self._sizes), dtype=self._dtype)
+        rows = impl.empty(len(mine), self._size + len(self._spans), dtype=self._dtype)
         for shard in reversed(mine):  # the first one's buffers are kept, as rank 0's are in DDP
             if buffers:
                 self._set_buffers(buffers)
             select_part(shard)
-            inputs, targets = samples.take(batch[share(len(batch), shard, self._shards)])
+            part = batch[share(len(batch), shard, self._shards)]
             for parameter in self._all_parameters:  # one that was frozen may have an old gradient
-                parameter.grad = None
-            output = self._model(*inputs)
-            loss = self.objective.loss_fn(output, targets)
-            (loss * (len(targets) / len(batch))).backward()
-            self._write_gradients(rows[shard - mine[0]])
-            sums += self.objective.sums(loss, output, targets, training=True)
+                parameter._zero_grad(set_to_none=True)
+            sums += self._learner.learn(samples.take(part), len(part) / len(batch))
+            self._write_gradients(rows._array[shard - mine[0]])
 
-        self._adopt_gradients(sum_in_order(rows, [len(each) for each in by_rank]))
+        self._adopt_gradients(sum_in_order(rows, [len(each) for each in by_rank])._array)
         select_part(self._shards)  # for an optimiser that draws
         self._optimizer.step()
         if buffers:
@@ -87,14 +96,16 @@ class ShardsStrategy(DDPStrategy):
         for buffer, value in zip(self._model.buffers(), values, strict=True):
             buffer.copy_(value)
 
-    def _write_gradients(self, row: Tensor) -> None:
+    def _write_gradients(self, row: Array) -> None:
         """All gradients side by side, and then a 1 for each parameter that has one."""
-        *places, used = row.split([*self._sizes, len(self._sizes)])
-        for parameter, place in zip(self._parameters, places, strict=True):
-            place.zero_() if parameter.grad is None else place.copy_(parameter.grad.flatten())
-        used.copy_(impl.tensor([each.grad is not None for each in self._parameters]))
+        grads = [each._as_leaf().grad for each in self._parameters]  # `.grad` would copy them
+        for span, grad in zip(self._spans, grads, strict=True):
+            row[span] = 0 if grad is None else grad.reshape(-1)
+        row[self._size :] = [grad is not None for grad in grads]
 
-    def _adopt_gradients(self, total: Tensor) -> None:
-        *places, used = total.split([*self._sizes, len(self._sizes)])
-        for parameter, place, count in zip(self._parameters, places, used.tolist(), strict=True):
-            parameter.grad = place.view(parameter.shape).to(parameter.dtype) if count else None
+    def _adopt_gradients(self, total: Array) -> None:
+        for parameter, span, count in zip(
+            self._parameters, self._spans, total[self._size :], strict=True
+        ):
+            grad = total[span].reshape(parameter.shape).astype(parameter._array.dtype, copy=False)
+            parameter.grad = wrap(grad) if count else None

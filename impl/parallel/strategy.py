@@ -10,6 +10,7 @@ import numpy as np
 from impl.autograd.mode import no_grad
 from impl.autograd.tensor import Tensor
 from impl.backend import Array
+from impl.compiler import CompiledStep
 from impl.data.samples import Samples
 
 LossFunction = Callable[[Any, Tensor], Tensor]  # of the output and the targets: a batch's mean
@@ -28,13 +29,13 @@ class Objective:
     def zeros(self, training: bool) -> Array:
         return np.zeros(len(self.names(training)))
 
-    def sums(self, loss: Tensor, output: Any, targets: Tensor, training: bool) -> Array:
-        """Over the batch's samples, in the order of `names`."""
-        means = [loss.item()]
+    def sums(self, count: int, loss: Tensor, *scored: Any, training: bool = True) -> Array:
+        """Over `count` samples, in the order of `names`. `scored` is the output and the targets."""
+        sums = [loss.item() * count]
         if metrics := self._metrics(training):
             with no_grad():
-                means += [float(metric(output, targets)) for metric in metrics.values()]
-        return np.multiply(means, len(targets))
+                sums += [float(metric(*scored)) * count for metric in metrics.values()]
+        return np.array(sums)
 
     def _metrics(self, training: bool) -> Mapping[str, Metric]:
         return self.metrics if self.metrics_in_training or not training else {}
@@ -55,6 +56,7 @@ class Strategy(Protocol):
     """
 
     objective: Objective
+    compiled: CompiledStep[..., Any] | None  # it gives no warning, since ranks have no terminal
 
     def train_step(self, samples: Samples, batch: Array) -> Array:
         """One optimiser step on the samples that `batch` indexes. Returns their sums.

@@ -1,7 +1,6 @@
 """Batch normalisation with the statistics of all ranks' samples together."""
 
 import math
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,28 +11,24 @@ from impl import Tensor, dtypes
 from impl.autograd import Function
 from impl.autograd.methods.operands import Operand, fresh
 from impl.autograd.tensor import apply
+from impl.backend.dispatch import Mode
 from impl.devices import Device
 from impl.distributed.groups import Group
 from impl.nn.module import Module
 from impl.nn.normalisation import _affine, _BatchNorm, _require_channels, _track
 from impl.ops import normalisation
 
-
-class _Samples(threading.local):
-    count = True
-
-
-_samples = _Samples()
+_counted = Mode("whether this rank's samples count", True)
 
 
 @contextmanager
 def samples_uncounted() -> Iterator[None]:
     """For a rank that has only a stand-in for a batch: it stays out of the statistics."""
-    _samples.count = False
+    _counted.value = False
     try:
         yield
     finally:
-        _samples.count = True
+        _counted.value = True
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -75,7 +70,7 @@ class SyncBatchNorm(_BatchNorm):
             return super()._normalise(input, mean, variance, momentum)
         shape = _require_channels(input, mean, variance, self.weight, self.bias)
         values = input.contiguous().view(shape[0], shape[1], math.prod(shape[2:]))
-        local = shape[0] * values.shape[2] * _samples.count
+        local = shape[0] * values.shape[2] * _counted.value
         batch_mean, batch_variance, count = _moments(values, local, group)
         if local < 2 and count[0].item() < 2:
             raise ValueError("SyncBatchNorm needs more than 1 value per channel, over all ranks")

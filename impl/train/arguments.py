@@ -59,5 +59,5 @@ def named_metrics(metrics: Any) -> dict[str, Metric]:
 
 def default_metrics(samples: Samples) -> dict[str, Metric]:
     """Accuracy, if the targets are classes."""
-    is_real = samples.take(slice(0, 1)).targets.is_floating_point()
+    is_real = samples.take(slice(0, 1)).tensors[-1].is_floating_point()
     return {} if is_real else {"accuracy": accuracy}

@@ -32,10 +32,10 @@ class Course:
 
 
 def warm_up(strategy: Strategy, state: TrainState, train: Samples, batch_size: int) -> None:
-    """Load the kernels and touch the buffers with a few steps, then undo those."""
-    saved = state.state_dict()
-    batch = epoch_order(len(train), 0, 0)[:batch_size]
-    for _ in range(_WARM_UP_STEPS):
+    """Load the kernels and record a step of each size, with a few steps. Then undo those."""
+    saved, every = state.state_dict(), batches(epoch_order(len(train), 0, 0), batch_size)
+    state.model.train()
+    for batch in (every[0], every[-1]) * _WARM_UP_STEPS:
         strategy.train_step(train, batch)
     state.load_state_dict(saved)
 

@@ -32,6 +32,7 @@ class Kit:
     shards: int | None
     transport: str
     threads: int
+    compile: bool
 
 
 class Sample(NamedTuple):
@@ -50,13 +51,17 @@ def train(
     course: loop.Course,
     interval: int,
 ) -> None:
-    """Reports lists of samples. At each of the course's pauses, asks whether to go on."""
+    """Reports lists of samples, and why it runs eagerly. At a pause, asks whether to go on."""
     state, since = kit.state, Tally()
-    unsent, sent_at = [], 0.0
+    unsent, sent_at, reason = [], 0.0, None
     with _strategy(job, kit) as strategy:
         finer = replace(course, pauses=(*course.pauses, interval))
         for tally in loop.fit(strategy, state, data, validation, finer):
             since += tally
+            if not (job.rank or reason) and (
+                reason := strategy.compiled and strategy.compiled.reason
+            ):
+                job.report(reason)
             if not state.step or state.steps % interval == 0:
                 epochs = state.epoch + state.tally.samples / len(data)
                 unsent.append(Sample(state.steps, epochs, since))
@@ -81,7 +86,9 @@ def _strategy(job: Job, kit: Kit) -> Iterator[Strategy]:
     model, optimizer = kit.state.model, kit.state.optimizer
     limits = once_per_process("threads", lambda: threadpool_limits(kit.threads))
     with limits, joined(job, kit.transport):
-        yield data_parallel(model, optimizer, kit.objective, kit.shards, allow_unused=True)
+        yield data_parallel(
+            model, optimizer, kit.objective, kit.shards, allow_unused=True, compile=kit.compile
+        )
 
 
 def _is_any_summoned(job: Job) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 
 import impl
 from impl import nn, optim
+from impl.compiler import EagerWarning
 from impl.data.samples import Samples, Tensors, as_samples
 from impl.distributed.errors import WorkerLostError, named
 from impl.distributed.header import FRAMEWORK
@@ -60,6 +61,7 @@ class Trainer:
         shards: int | None = None,
         seed: int | None = None,
         retries: int = recovery.RETRIES,
+        compile: bool = True,
         threads: int = 1,
         transport: str = "auto",
         timeout: float = DEFAULT_TIMEOUT_S,
@@ -77,6 +79,9 @@ class Trainer:
         self._checkpoint_every = _optional("checkpoint_every", checkpoint_every)
         self._shards, self._threads = _optional("shards", shards), whole("threads", threads)
         self._retries, self._transport = whole("retries", retries, 0), transport
+        if not isinstance(compile, bool):
+            raise TypeError(f"compile must be True or False, not {compile!r}")
+        self._compile = compile
         if shards:
             require_shardable(model)
         seed = impl.randint(2**62, ()).item() if seed is None else whole("seed", seed, 0)
@@ -211,13 +216,19 @@ class Trainer:
         kit, args = self._kit(data["train"]), (course, self.monitor.interval)
         fit.is_leg_over = False
         fit.remember()
-        task = Task(ranks.train, kit, data, args, Supervisor(self.monitor._take, fit.at_pause))
+        task = Task(ranks.train, kit, data, args, Supervisor(self._hear, fit.at_pause))
         try:
             self._run(task, lambda: fit.steps, fit.adopt_last_pause)
         except BaseException as error:
             fit.adopt_last_pause()
             self.monitor._note(f"stopped by {type(error).__name__}: {error}")
             raise
+
+    def _hear(self, report: list[ranks.Sample] | str) -> None:
+        if isinstance(report, str):
+            self._warn(f"Steps run eagerly, since {report}. Give compile=False.", EagerWarning)
+        else:
+            self.monitor._take(report)
 
     def _run(self, task: Task[R], progress: Callable[[], int], go_back: Callable[[], None]) -> R:
         has_lost = False
@@ -300,13 +311,15 @@ class Trainer:
         with own_stream(0):  # a data set may draw
             metrics = arguments.default_metrics(samples) if self._metrics is None else self._metrics
         objective = Objective(self.loss_fn, metrics)
-        return ranks.Kit(self._state, objective, self._shards, self._transport, self._threads)
+        return ranks.Kit(
+            self._state, objective, self._shards, self._transport, self._threads, self._compile
+        )
 
-    def _warn(self, text: str) -> None:
+    def _warn(self, text: str, kind: type[Warning] = RuntimeWarning) -> None:
         self.monitor._note(text)
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
         ours = sum(1 for _ in itertools.takewhile(lambda file: file.startswith(FRAMEWORK), files))
-        warnings.warn(text, RuntimeWarning, stacklevel=ours + 1)
+        warnings.warn(text, kind, stacklevel=ours + 1)
 
 
 def _workers(value: Any) -> Workers:

@@ -7,14 +7,16 @@ import pytest
 import impl
 from harness import parity
 from harness.ranks import probing
+from impl.compiler.recording import Recording
 
 OPTIMIZERS = ["{name: sgd, lr: 0.01, momentum: 0.9}", "adam"]
 
 
 @pytest.fixture
-def check(workers, read):
+def check(workers, read, request):
     def check(*overrides):
-        cells = read("train_samples: 1000\nworkers: 2", *overrides).cells
+        compile = "plant" not in request.fixturenames  # a planted fault needs the Python to run
+        cells = read(f"train_samples: 1000\nworkers: 2\ncompile: {compile}", *overrides).cells
         return parity.check_parity(workers, cells[0])
 
     return check
@@ -101,6 +103,18 @@ def test_optimiser_state_that_is_not_kept_is_reported(check, plant, optimizer):
     verdict = check(f"optimizer={optimizer}")
     assert verdict.outcome == "fail"
     assert re.match(r"step \d+: the (momentum_buffer|exp_avg) of 1.bias", verdict.detail)
+
+
+def test_every_step_that_is_checked_is_a_replay(check, monkeypatch):
+    def follow(*args):
+        replay = Recording.replay
+        with mock.patch.object(Recording, "replay", lambda *given: replay(*given) * 1.01):
+            found = probing.follow(*args)
+        assert all(max(each).quantity == "the loss" and max(each).error > 0.009 for each in found)
+        return found
+
+    monkeypatch.setattr(probing, "follow", follow)
+    assert check().outcome == "fail"
 
 
 def test_a_training_step_that_does_not_update_is_reported(check, plant):

@@ -1,5 +1,7 @@
 import json
 import sys
+from functools import partial
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -13,9 +15,20 @@ from harness.parity import Verdict
 from harness.provenance import describe_environment, run_id
 from harness.ranks import training
 from harness.ranks.trainee import open_trainee
+from harness.report.comparison import compare
+from harness.report.table import comparison_table
 from harness.results import read_results
 from reference_torch.models import mlp
 from tests.harness.conftest import SMALL
+
+BRANCHING = """
+def build(fw, shape, classes):
+    class Net(fw.nn.Linear):
+        def forward(self, x):
+            return super().forward(x.flatten(1) if x.sum() > 0 else -x.flatten(1))
+
+    return Net(784, classes)
+"""
 
 
 def test_both_frameworks_train_alike_and_are_measured_alike(sweep, tmp_path, mnist):
@@ -32,7 +45,9 @@ def test_both_frameworks_train_alike_and_are_measured_alike(sweep, tmp_path, mni
     assert runs["allreduce_mb_per_epoch"].tolist() == pytest.approx([payload] * 3)
     assert ours["sent_mb_per_epoch"].tolist() == pytest.approx([4 * payload] * 2)
     assert runs.loc[1, ["transport", "sent_mb_per_epoch", "compute_s"]].isna().all()
-    assert not ours.drop(columns=["error", "depends_on_workers"]).isna().any(axis=None)
+    assert runs["compiled"].tolist() == [True, False, True]
+    empty = ["error", "depends_on_workers", "torch_compile", "eager_reason"]
+    assert not ours.drop(columns=empty).isna().any(axis=None)
 
     inputs = torch.from_numpy(mnist.standardise(mnist.test.inputs))
     for run in runs.itertuples():
@@ -45,6 +60,40 @@ def test_both_frameworks_train_alike_and_are_measured_alike(sweep, tmp_path, mni
         model.load_state_dict(safetensors.torch.load_file(saved))
         accuracy = (model(inputs).argmax(1).numpy() == mnist.test.labels).mean()
         assert accuracy == pytest.approx(run.test_accuracy, abs=2e-4)
+
+
+def test_compile_changes_no_bit_and_a_step_that_stays_eager_says_why(sweep, tmp_path):
+    (tmp_path / "m.py").write_text(BRANCHING)
+    results = sweep("framework=impl", "compile=[true, false]", "model=[mlp, m.py:build]")
+    runs = results.runs.sort_values(["model", "compile"])
+    assert runs["compiled"].tolist() == [False, False, False, True]
+    assert runs["train_loss"].nunique() == 2
+    notes = comparison_table(compare(results)).notes
+    assert "Steps ran eagerly, since it reads a tensor's value." in notes
+
+
+def test_torch_compile_multiplies_only_the_runs_of_torch(sweep, monkeypatch):
+    """With a backend that needs no C++ compiler. `make bench-peers` runs the real one."""
+
+    def train(*args):
+        if args[1].framework == "impl":
+            return training.train(*args)
+        import torch  # not at the top, or our workers would load it too
+
+        graphs = []
+        noting = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+        with mock.patch.object(torch, "compile", noting):
+            result = training.train(*args)
+        assert bool(graphs) == args[1].torch_compile
+        return result
+
+    monkeypatch.setattr(training, "train", train)
+    results = sweep("workers=1", "torch_compile=[false, true]")
+    assert results.runs["compiled"].tolist() == [True, False, True]
+    assert results.runs["parity"].tolist() == ["pass"] * 3
+    table = comparison_table(compare(results))
+    assert table.headings[0] == "torch_compile"
+    assert [(row[0], row[2][-1]) for row in table.rows] == [("False", "x"), ("True", "x")]
 
 
 def test_a_diverged_run_is_a_row_and_the_sweep_goes_on(sweep):

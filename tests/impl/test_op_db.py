@@ -12,6 +12,8 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
 import impl
+from impl.compiler import nesting
+from tests.impl.compiler.twins import bits
 
 # Arguments that we refuse. Each refusal must name its argument, and so must the docs.
 UNSUPPORTED = {
@@ -26,6 +28,7 @@ UNSUPPORTED = {
     "nn.functional.embedding": ["max_norm", "scale_grad_by_freq", "sparse"],
     "nn.functional.scaled_dot_product_attention": ["enable_gqa"],
 }
+REPLAYED = 2  # samples of each op
 RANDOM = re.compile(r"rand|empty|bernoulli|multinomial")
 ADAPTERS = {  # where op_db calls a function in another way than its signature
     "T": lambda x: x.T,
@@ -111,6 +114,11 @@ def is_random(op, sample):
     return RANDOM.search(op.name) or drops or kwargs.get("dropout_p")
 
 
+def is_refusal(op, error):
+    refusable = ["memory_format", *UNSUPPORTED.get(op.name, ())]
+    return any(re.search(rf"\b{name}\b", str(error)) for name in refusable)
+
+
 def run(op, sample, reversed_layout):
     """Compare one sample. Returns False if we refuse it, as we may."""
     args, kwargs = leaves(((sample.input, *sample.args), sample.kwargs), reversed_layout)
@@ -127,8 +135,7 @@ def run(op, sample, reversed_layout):
     try:
         actual = ours(op.name)(*our_args, **our_kwargs)
     except (TypeError, NotImplementedError) as error:
-        refusable = ["memory_format", *UNSUPPORTED.get(op.name, ())]
-        if any(re.search(rf"\b{name}\b", str(error)) for name in refusable):
+        if is_refusal(op, error):
             return False
         raise
     if not isinstance(expected, torch.Tensor | tuple | list):
@@ -204,6 +211,43 @@ def test_integers_and_bools_match(name, dtype):
 )
 def test_float16_is_stored_and_computed_with_as_in_torch(name, dtype):
     assert outcomes(name, dtype)
+
+
+def with_gradients(function, *args, **kwargs):
+    results = list(nesting.leaves(function(*args, **kwargs)))
+    roots = [each for each in results if getattr(each, "requires_grad", False)]
+    inputs = [x for x in nesting.leaves((args, kwargs)) if getattr(x, "requires_grad", False)]
+    seeds = [impl.rand_like(each) for each in roots]
+    grads = impl.autograd.grad(roots, inputs, seeds, allow_unused=True) if roots and inputs else ()
+    return [each.detach() if impl.is_tensor(each) else each for each in results], grads
+
+
+@cases(torch.float32)
+def test_a_replay_on_other_values_gives_the_eager_bits(name, dtype):
+    op, function = OPS[name], ours(OPS[name].name)
+    torch.manual_seed(0)
+    samples = list(op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd))
+    for sample in samples[:: -max(1, len(samples) // REPLAYED)]:
+        made = {}
+        args, kwargs = translate(
+            leaves(((sample.input, *sample.args), sample.kwargs), False), made, False
+        )
+        step = impl.compile(functools.partial(with_gradients, function))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                step(*args, **kwargs)
+        except (TypeError, NotImplementedError) as error:
+            if is_refusal(op, error):
+                continue
+            raise
+        for each in made.values():
+            each.numpy(force=True)[...] = np.flip(each.numpy(force=True))
+        results = []
+        for run in (step, step.__wrapped__):
+            impl.manual_seed(0)
+            results.append(bits(run(*args, **kwargs)))
+        assert results[0] == results[1]
+        assert step.replays or step.reason == "it reads a tensor's value"
 
 
 def test_nearly_all_samples_run_and_the_docs_name_the_rest():

@@ -159,7 +159,7 @@ def tolist(input: Tensor) -> Any:
 
 def numpy(input: Tensor, *, force: bool = False) -> Array:
     """The same memory as a NumPy array."""
-    if grad_mode.enabled and not force and input.requires_grad:
+    if grad_mode.value and not force and input.requires_grad:
         raise RuntimeError("this tensor requires grad. Use tensor.detach().numpy().")
     return observe(input._array).view()
 
@@ -201,7 +201,7 @@ def formatted(input: Tensor, spec: str) -> str:
 
 
 def text(input: Tensor) -> str:
-    array = input._array
+    array = observe(input._array)
     has_fractions = is_floating_point(input) and (array % 1 > 0).any()
     style: Any = {"precision": 4, "floatmode": "fixed" if has_fractions else "maxprec_equal"}
     parts = [np.array2string(array, separator=", ", prefix="tensor(", **style)]

@@ -61,7 +61,7 @@ def is_recorded(input: Tensor, *operands: Any) -> bool:
     """Whether a change to `input` from these operands concerns autograd."""
     array_of(input, "an in-place operation")
     tensors = (each for each in (input, *operands) if isinstance(each, core.Tensor))
-    return grad_mode.enabled and (
+    return grad_mode.value and (
         views.lineage(input)[-1]._requires_grad or any(each.requires_grad for each in tensors)
     )
 

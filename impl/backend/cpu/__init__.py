@@ -1,38 +1,51 @@
 """Fused CPU kernels. Numba compiles each once per kind of array and keeps it on disk."""
 
-from impl.backend.cpu.convolution import conv2d, conv2d_input_gradient, conv2d_weight_gradient
-from impl.backend.cpu.layers import (
-    add_rows_at,
-    add_to_rows,
-    cross_entropy,
-    erf,
-    relu,
-    relu_gradient,
-    sum_rows,
+from impl.backend.cpu.convolution import (
+    conv2d,
+    conv2d_bias_gradient,
+    conv2d_input_gradient,
+    conv2d_weight_gradient,
 )
+from impl.backend.cpu.joining import Joined, can_join
+from impl.backend.cpu.layers import erf, relu, relu_gradient
+from impl.backend.cpu.losses import cross_entropy, scale_rows
 from impl.backend.cpu.normalisation import channel_sums, moments, rescale, standardise_gradient
-from impl.backend.cpu.pooling import max_pool, max_pool_gradient, sum_pool, sum_pool_gradient
+from impl.backend.cpu.pooling import avg_pool, avg_pool_gradient, max_pool, max_pool_gradient
+from impl.backend.cpu.products import (
+    linear,
+    linear_bias_gradient,
+    linear_input_gradient,
+    linear_weight_gradient,
+)
+from impl.backend.cpu.rows import add_rows_at, take
 from impl.backend.cpu.updates import adam_update, sgd_update
 
 __all__ = [
+    "Joined",
     "adam_update",
     "add_rows_at",
-    "add_to_rows",
+    "avg_pool",
+    "avg_pool_gradient",
+    "can_join",
     "channel_sums",
     "conv2d",
+    "conv2d_bias_gradient",
     "conv2d_input_gradient",
     "conv2d_weight_gradient",
     "cross_entropy",
     "erf",
+    "linear",
+    "linear_bias_gradient",
+    "linear_input_gradient",
+    "linear_weight_gradient",
     "max_pool",
     "max_pool_gradient",
     "moments",
     "relu",
     "relu_gradient",
     "rescale",
+    "scale_rows",
     "sgd_update",
     "standardise_gradient",
-    "sum_pool",
-    "sum_pool_gradient",
-    "sum_rows",
+    "take",
 ]

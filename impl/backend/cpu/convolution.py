@@ -17,8 +17,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from impl.backend.cpu.jit import inline, jit
-from impl.backend.cpu.lanes import LANES, add_to, load, multiply_add, zeros
+from impl.backend.cpu.lanes import as_rows, close_up, from_lanes, to_lanes
+from impl.backend.cpu.layers import keep_where_positive
+from impl.backend.cpu.normalisation import channel_sums
+from impl.backend.cpu.vectors import (
+    LANES,
+    add,
+    add_multiple,
+    lane,
+    lanes,
+    load,
+    spread,
+    store,
+    totals,
+)
 from impl.backend.dispatch import Array
+from impl.backend.launching import launch
 from impl.backend.windows import Window
 
 Shape = tuple[int, ...]
@@ -37,20 +51,29 @@ class _Plan(NamedTuple):
     result: Offsets  # (o, p)
 
 
-def conv2d(x: Array, weight: Array, bias: Array | None, window: Window, groups: int) -> Array:
-    result = np.empty((len(x), len(weight), *window.positions(x.shape)), x.dtype)
+def conv2d(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    window: Window,
+    groups: int,
+    relu: bool,
+    out: Array | None,
+) -> Array:
+    if out is None:
+        out = np.empty((len(x), len(weight), *window.positions(x.shape)), x.dtype)
     start = np.zeros(len(weight), x.dtype) if bias is None else np.ascontiguousarray(bias)
     plan = _plan(x.shape[1:], weight.shape, window, groups)
-    _forward(_samples(x), weight.ravel(), start, plan, _samples(result))
-    return result
+    launch(_forward, as_rows(x, 1), weight.ravel(), start, plan, relu, as_rows(out, 1))
+    return out
 
 
 def conv2d_input_gradient(
-    grad: Array, x_shape: Shape, weight: Array, window: Window, groups: int
+    grad: Array, x_shape: Shape, weight: Array, window: Window, groups: int, out: Array | None
 ) -> Array:
-    out = np.empty(x_shape, grad.dtype)
+    out = np.empty(x_shape, grad.dtype) if out is None else out
     plan = _plan(x_shape[1:], weight.shape, window, groups)
-    _input_gradient(_samples(grad), weight.ravel(), plan, _samples(out))
+    launch(_input_gradient, as_rows(grad, 1), weight.ravel(), plan, as_rows(out, 1))
     return out
 
 
@@ -59,12 +82,15 @@ def conv2d_weight_gradient(
 ) -> Array:
     out = np.empty(weight_shape, grad.dtype) if out is None else out
     plan = _plan(x.shape[1:], weight_shape, window, groups)
-    _weight_gradient(_samples(grad), _samples(x), plan, out.reshape(-1, copy=False))
+    launch(_weight_gradient, as_rows(grad, 1), as_rows(x, 1), plan, out.reshape(-1, copy=False))
     return out
 
 
-def _samples(images: Array) -> Array:
-    return np.ascontiguousarray(images).reshape(len(images), math.prod(images.shape[1:]))
+def conv2d_bias_gradient(grad: Array, out: Array | None) -> Array:
+    out = np.empty(grad.shape[1], grad.dtype) if out is None else out
+    planes = as_rows(grad, 2).reshape(*grad.shape[:2], math.prod(grad.shape[2:]))
+    launch(_bias_gradient, planes, out)
+    return out
 
 
 @functools.lru_cache(64)
@@ -80,25 +106,29 @@ def _plan(image: Shape, weight_shape: Shape, window: Window, groups: int) -> _Pl
     return _Plan(
         groups,
         places.size,
-        places[:, top : top + height, left : left + width].ravel().astype(np.uint64),
-        np.arange(weight_shape[0] * len(spots), dtype=np.uint64),
-        x=(taps, spots),
+        places[:, top : top + height, left : left + width].ravel(),
+        np.arange(weight_shape[0] * len(spots)),
+        x=(taps * LANES, spots * LANES),
         weight=(filters * len(taps), np.arange(len(taps))),
-        result=(filters * len(spots), np.arange(len(spots))),
+        result=(filters * len(spots) * LANES, np.arange(len(spots)) * LANES),
     )
 
 
 @jit
-def _forward(images: Array, weight: Array, bias: Array, plan: _Plan, results: Array) -> None:
+def _forward(
+    images: Array, weight: Array, bias: Array, plan: _Plan, relu: bool, results: Array
+) -> None:
     x = np.zeros((plan.padded_size, LANES), images.dtype)
     result = np.empty((len(plan.outputs), LANES), images.dtype)
     planes = result.reshape(len(bias), -1)
     for first in range(0, len(images), LANES):
-        _to_lanes(images[first : first + LANES], plan.inside, x)
+        to_lanes(images, first, plan.inside, x)
         for channel in range(len(bias)):
-            planes[channel] = bias[channel]
+            planes[channel].fill(bias[channel])
         _product(weight, plan.weight, x, plan.x, result, plan.result, plan.groups)
-        _from_lanes(result, plan.outputs, results[first : first + LANES])
+        if relu:
+            keep_where_positive(result, result)
+        from_lanes(result, results, first)
 
 
 @jit
@@ -106,10 +136,11 @@ def _input_gradient(grads: Array, weight: Array, plan: _Plan, out: Array) -> Non
     grad = np.empty((len(plan.outputs), LANES), grads.dtype)
     of_x = np.empty((plan.padded_size, LANES), grads.dtype)
     for first in range(0, len(grads), LANES):
-        _to_lanes(grads[first : first + LANES], plan.outputs, grad)
+        to_lanes(grads, first, plan.outputs, grad)
         of_x.fill(0)
         _product(weight, plan.weight[::-1], grad, plan.result, of_x, plan.x, plan.groups)
-        _from_lanes(of_x, plan.inside, out[first : first + LANES])
+        close_up(of_x, plan.inside)
+        from_lanes(of_x, out, first)
 
 
 @jit
@@ -118,59 +149,47 @@ def _weight_gradient(grads: Array, images: Array, plan: _Plan, out: Array) -> No
     grad = np.empty((len(plan.outputs), LANES), grads.dtype)
     out.fill(0)
     for first in range(0, len(images), LANES):
-        _to_lanes(images[first : first + LANES], plan.inside, x)
-        _to_lanes(grads[first : first + LANES], plan.outputs, grad)
+        to_lanes(images, first, plan.inside, x)
+        to_lanes(grads, first, plan.outputs, grad)
         _product(grad, plan.result, x, plan.x[::-1], out, plan.weight, plan.groups)
 
 
 @jit
-def _to_lanes(samples: Array, places: Array, vectors: Array) -> None:
-    """Lanes that have no sample get zeros."""
-    if len(samples) < LANES:
-        samples = np.concatenate((samples, np.zeros((LANES, len(places)), samples.dtype)))
-    for i in range(len(places)):
-        vector = vectors[places[i]]
-        for lane in range(LANES):
-            vector[lane] = samples[lane, i]
+def _bias_gradient(planes: Array, out: Array) -> None:
+    sums = channel_sums(planes, None, None)
+    for channel in range(len(out)):
+        out[channel] = sums[channel]
 
 
-@jit
-def _from_lanes(vectors: Array, places: Array, samples: Array) -> None:
-    for i in range(len(places)):
-        for lane in range(len(samples)):
-            samples[lane, i] = vectors[places[i], lane]
-
-
-@jit
+@inline
 def _product(
     a: Array, a_at: Offsets, b: Array, b_at: Offsets, out: Array, out_at: Offsets, groups: int
 ) -> None:
     """out += a @ b for each group, in tiles of 4 x 3 vectors: as many as the registers hold."""
-    rows, columns = len(a_at[0]), len(b_at[1])
+    rows, columns, zero = len(a_at[0]), len(b_at[1]), lanes(b)
     for group in range(groups):
-        a_start, b_start = group * (len(a) // groups), group * (len(b) // groups)
+        a_start, b_start = group * (a.size // groups), group * (b.size // groups)
+        start = group * (out.size // groups)
         for j in range(0, columns, 3):
             b0, b1, b2, _ = _next_four(b_at[1], j, b_start)
             for i in range(0, rows, 4):
                 a0, a1, a2, a3 = _next_four(a_at[0], i, a_start)
-                t0 = t1 = t2 = t3 = (zeros(b), zeros(b), zeros(b))
+                t0 = t1 = t2 = t3 = (zero, zero, zero)
                 for k in range(len(a_at[1])):
                     ak, bk = a_at[1][k], b_at[0][k]
-                    row = (load(b, b0, bk), load(b, b1, bk), load(b, b2, bk))
-                    t0 = _add_multiple(t0, load(a, a0, ak), row)
-                    t1 = _add_multiple(t1, load(a, a1, ak), row)
-                    t2 = _add_multiple(t2, load(a, a2, ak), row)
-                    t3 = _add_multiple(t3, load(a, a3, ak), row)
-                start = group * (len(out) // groups)
-                _add_row(out, out_at, start, i, j, t0)
-                _add_row(out, out_at, start, i + 1, j, t1)
-                _add_row(out, out_at, start, i + 2, j, t2)
-                _add_row(out, out_at, start, i + 3, j, t3)
+                    row = (load(zero, b, b0, bk), load(zero, b, b1, bk), load(zero, b, b2, bk))
+                    t0 = add_multiple(t0, _factor(a, a0, ak), row)
+                    t1 = add_multiple(t1, _factor(a, a1, ak), row)
+                    t2 = add_multiple(t2, _factor(a, a2, ak), row)
+                    t3 = add_multiple(t3, _factor(a, a3, ak), row)
+                _add_column(out, out_at, start, i, j, (t0[0], t1[0], t2[0], t3[0]))
+                _add_column(out, out_at, start, i, j + 1, (t0[1], t1[1], t2[1], t3[1]))
+                _add_column(out, out_at, start, i, j + 2, (t0[2], t1[2], t2[2], t3[2]))
 
 
 @inline
 def _next_four(offsets: Array, i: int, start: int) -> tuple[int, int, int, int]:
-    """Past the end the last one repeats, and `_add_row` drops what comes of it."""
+    """Past the end the last one repeats, and `_add_column` drops what comes of it."""
     last = len(offsets) - 1
     return (
         start + offsets[i],
@@ -181,17 +200,22 @@ def _next_four(offsets: Array, i: int, start: int) -> tuple[int, int, int, int]:
 
 
 @inline
-def _add_multiple(sums: Any, factor: Any, row: Any) -> Any:
-    return (
-        multiply_add(factor, row[0], sums[0]),
-        multiply_add(factor, row[1], sums[1]),
-        multiply_add(factor, row[2], sums[2]),
-    )
+def _factor(a: Array, base: int, offset: int) -> Any:
+    """The weights have one number for all the lanes."""
+    if a.ndim == 1:
+        return spread(lanes(a), a, base, offset)
+    return load(lanes(a), a, base, offset)
 
 
 @inline
-def _add_row(out: Array, at: Offsets, start: int, i: int, j: int, sums: Any) -> None:
-    if i < len(at[0]):
-        for column in range(3):
-            if j + column < len(at[1]):
-                add_to(out, start + at[0][i], at[1][j + column], sums[column])
+def _add_column(out: Array, at: Offsets, start: int, i: int, j: int, sums: Any) -> None:
+    """So does their gradient, which takes the sum of the lanes."""
+    if j < len(at[1]):
+        base, over_lanes = start + at[1][j], totals(sums[0], sums[1], sums[2], sums[3])
+        for row in range(4):
+            if i + row < len(at[0]):
+                place = at[0][i + row]
+                if out.ndim == 1:
+                    out[base + place] += lane(over_lanes, row)
+                else:
+                    store(add(load(sums[row], out, base, place), sums[row]), out, base, place)

@@ -1,5 +1,6 @@
 """How every loop is compiled: cached on disk, free of the GIL, with IEEE arithmetic."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,15 @@ import numba
 
 def jit(loop: Callable[..., Any]) -> Callable[..., Any]:
     # `fastmath` is given, or a loop would inherit that of its caller.
-    return numba.njit(loop, cache=True, nogil=True, fastmath=False, error_model="numpy")
+    compiled = numba.njit(loop, nogil=True, fastmath=False, error_model="numpy")
+    with contextlib.suppress(RuntimeError):  # no folder can be written, so each process compiles
+        compiled.enable_caching()
+    return compiled
 
 
 def inline(part: Callable[..., Any]) -> Callable[..., Any]:
     """A part of a hot loop, which must not cost a call."""
-    return numba.njit(part, forceinline=True, error_model="numpy")
+    return numba.njit(part, forceinline=True, error_model="numpy", _nrt=False)
 
 
 def summing(loop: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,23 +4,24 @@ The loops check no bounds: `nn.functional` has checked the shapes. `array.flat[i
 and compiles to a plain vectorised access when the array is contiguous.
 """
 
-import math
-
 import numpy as np
 
+from impl.backend.cpu import elementary
 from impl.backend.cpu.jit import jit
+from impl.backend.cpu.vectors import load_first, registers, store_first, where_positive, width
 from impl.backend.dispatch import Array
+from impl.backend.launching import launch
 
 
 def relu(a: Array, out: Array | None = None) -> Array:
     out = np.empty(a.shape, a.dtype) if out is None else out
-    _where_positive(a, a, out)
+    launch(_where_positive, a, a, out)
     return out
 
 
 def relu_gradient(grad: Array, result: Array, out: Array | None = None) -> Array:
     out = np.empty(grad.shape, grad.dtype) if out is None else out
-    _where_positive(result, grad, out)
+    launch(_where_positive, result, grad, out)
     return out
 
 
@@ -32,6 +33,18 @@ def _where_positive(gate: Array, values: Array, out: Array) -> None:
         out.flat[i] = zero if gate.flat[i] <= zero else value  # NaN passes, as in torch
 
 
+@jit
+def keep_where_positive(gate: Array, values: Array) -> None:
+    """In place, on contiguous arrays. A plain loop would become masked stores, which are slow."""
+    like = registers(values, 1)
+    for i in range(0, values.size, width(like)):
+        left = values.size - i
+        kept = where_positive(
+            load_first(like, gate, 0, i, left), load_first(like, values, 0, i, left)
+        )
+        store_first(kept, values, 0, i, left)
+
+
 def erf(a: Array) -> Array:
     out = np.empty(a.shape, a.dtype)
     _erf(a.ravel(), out.ravel())
@@ -41,30 +54,12 @@ def erf(a: Array) -> Array:
 @jit
 def _erf(a: Array, out: Array) -> None:
     for i in range(a.size):
-        out[i] = math.erf(a[i])
-
-
-@jit
-def add_rows_at(table: Array, rows: Array, values: Array) -> None:
-    """table[rows] += values (N, D), counting a repeated row each time."""
-    for i in range(len(rows)):
-        if not -len(table) <= rows[i] < len(table):  # NumPy can change them behind our back
-            raise IndexError("an index has gone out of bounds since the forward pass")
-        row = table[rows[i]]
-        for j in range(len(row)):
-            row[j] += values[i, j]
-
-
-@jit
-def add_to_rows(a: Array, row: Array) -> None:
-    for i in range(a.shape[0]):
-        for j in range(a.shape[1]):
-            a[i, j] += row[j]
+        out[i] = elementary.erf(a[i])
 
 
 def sum_rows(a: Array, out: Array | None = None) -> Array:
     out = np.empty(a.shape[1], a.dtype) if out is None else out
-    _sum_rows(a, out)
+    launch(_sum_rows, a, out)
     return out
 
 
@@ -76,53 +71,3 @@ def _sum_rows(a: Array, out: Array) -> None:
             totals[j] += a[i, j]
     for j in range(a.shape[1]):
         out[j] = totals[j]
-
-
-def cross_entropy(
-    logits: Array, target: Array, ignore_index: int, reduction: str
-) -> tuple[Array, Array]:
-    """For logits (N, C) and classes (N,): the loss, and its derivative (N, C)."""
-    losses = np.empty(len(logits), logits.dtype)
-    slope = np.empty(logits.shape, logits.dtype)
-    loss, bad_row = _cross_entropy(logits, target, ignore_index, reduction == "mean", losses, slope)
-    if bad_row >= 0:
-        raise IndexError(
-            f"cross_entropy: target {target[bad_row]} is out of bounds "
-            f"for {logits.shape[1]} classes"
-        )
-    return losses if reduction == "none" else np.array(loss, logits.dtype), slope
-
-
-@jit
-def _cross_entropy(
-    logits: Array, target: Array, ignore_index: int, mean: bool, losses: Array, slope: Array
-) -> tuple[float, int]:
-    rows, classes = logits.shape
-    real = logits.dtype.type
-    counted = 0
-    for row in range(rows):
-        if target[row] != ignore_index:
-            if not 0 <= target[row] < classes:
-                return 0.0, row
-            counted += 1
-    weight = real(1 / counted if mean else 1)
-
-    loss = 0.0
-    for row in range(rows):
-        label = target[row]
-        if label == ignore_index:
-            losses[row] = 0
-            slope[row] = 0
-            continue
-        peak = logits[row, 0]
-        for c in range(classes):
-            peak = max(peak, logits[row, c])
-        total = real(0)
-        for c in range(classes):
-            slope[row, c] = np.exp(logits[row, c] - peak)
-            total += slope[row, c]
-        for c in range(classes):
-            slope[row, c] = (slope[row, c] / total - real(c == label)) * weight
-        losses[row] = np.log(total) - (logits[row, label] - peak)
-        loss += losses[row]
-    return loss / counted if mean else loss, -1  # the mean of no rows is NaN

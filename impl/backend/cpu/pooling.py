@@ -9,43 +9,52 @@ import math
 import numpy as np
 
 from impl.backend.cpu.jit import jit
+from impl.backend.cpu.lanes import as_rows, from_lanes, to_lanes
+from impl.backend.cpu.layers import keep_where_positive
+from impl.backend.cpu.vectors import LANES, add, divide, lanes, load, spread, store
 from impl.backend.dispatch import Array
+from impl.backend.launching import launch
 from impl.backend.windows import Pair, Regions
 
 
-def sum_pool(images: Array, regions: Regions) -> Array:
-    inputs, outputs = _pairs(regions)
-    return _added(images, inputs, outputs, regions.output)
+def avg_pool(images: Array, regions: Regions, divisors: Array, out: Array | None) -> Array:
+    """`divisors` has one for each output of an image."""
+    out = _room(images, regions.output, images.dtype) if out is None else out
+    launch(_average, _planes(images), *_pairs(regions), divisors, _planes(out))
+    return out
 
 
-def sum_pool_gradient(grad: Array, regions: Regions) -> Array:
-    inputs, outputs = _pairs(regions)
-    return _added(grad, outputs, inputs, regions.image)
+def avg_pool_gradient(
+    grad: Array, regions: Regions, divisors: Array, gate: Array | None, out: Array | None
+) -> Array:
+    """With the result of a ReLU as `gate`, it goes on through that ReLU."""
+    out = _room(grad, regions.image, grad.dtype) if out is None else out
+    gate = gate if gate is None else _planes(gate)
+    launch(_share_out, _planes(grad), *_pairs(regions), divisors, gate, _planes(out))
+    return out
 
 
-def max_pool(images: Array, regions: Regions) -> tuple[Array, Array]:
+def max_pool(
+    images: Array, regions: Regions, out: tuple[Array, Array] | None
+) -> tuple[Array, Array]:
     """The peaks, and the place of each in its flattened image: -1 if it saw only padding."""
-    shape = (*images.shape[:-2], *regions.output)
-    peaks, places = np.full(shape, -np.inf, images.dtype), np.full(shape, -1, np.int32)
-    _find_peaks(_planes(images), _taps(regions), _planes(peaks), _planes(places))
+    peaks, places = out or (_room(images, regions.output, each) for each in (images.dtype, "int32"))
+    launch(_find_peaks, _planes(images), _taps(regions), _planes(peaks), _planes(places))
     return peaks, places
 
 
-def max_pool_gradient(grad: Array, places: Array, regions: Regions) -> Array:
-    out = np.zeros((*grad.shape[:-2], *regions.image), grad.dtype)
-    _add_at_places(_planes(grad), _planes(places), _planes(out))
+def max_pool_gradient(grad: Array, places: Array, regions: Regions, out: Array | None) -> Array:
+    out = _room(grad, regions.image, grad.dtype) if out is None else out
+    launch(_add_at_places, _planes(grad), _planes(places), _planes(out))
     return out
 
 
-def _added(images: Array, sources: Array, targets: Array, size: Pair) -> Array:
-    out = np.zeros((*images.shape[:-2], *size), images.dtype)
-    _add_pairs(_planes(images), sources, targets, _planes(out))
-    return out
+def _room(images: Array, size: Pair, dtype: np.typing.DTypeLike) -> Array:
+    return np.empty((*images.shape[:-2], *size), dtype)
 
 
 def _planes(images: Array) -> Array:
-    *leading, height, width = images.shape
-    return np.ascontiguousarray(images).reshape(math.prod(leading), height * width)
+    return as_rows(images, -2)
 
 
 @functools.lru_cache(256)
@@ -60,9 +69,9 @@ def _taps(regions: Regions) -> Array:
 
 @functools.lru_cache(256)
 def _pairs(regions: Regions) -> tuple[Array, Array]:
-    """(input, output) for the taps inside. Neighbours have different outputs, so none waits."""
-    taps = _taps(regions)
-    return taps[taps >= 0].astype(np.uint32), np.nonzero(taps >= 0)[1].astype(np.uint32)
+    """The inputs that the outputs cover, output by output, and where each output's end."""
+    taps = _taps(regions).T
+    return taps[taps >= 0].astype(np.intp) * LANES, (taps >= 0).sum(1).cumsum()
 
 
 def _covered(spans: tuple[range, ...]) -> Array:
@@ -72,10 +81,42 @@ def _covered(spans: tuple[range, ...]) -> Array:
 
 
 @jit
-def _add_pairs(planes: Array, sources: Array, targets: Array, out: Array) -> None:
-    for p in range(len(planes)):
-        for i in range(len(sources)):
-            out[p, targets[i]] += planes[p, sources[i]]
+def _average(planes: Array, inputs: Array, ends: Array, divisors: Array, out: Array) -> None:
+    """Eight planes at a time, as is the gradient."""
+    image = np.empty((planes.shape[1], LANES), planes.dtype)
+    means, places = np.empty((len(ends), LANES), planes.dtype), np.arange(len(image))
+    for first in range(0, len(planes), LANES):
+        to_lanes(planes, first, places, image)
+        tap = 0
+        for i in range(len(ends)):
+            total = lanes(image)
+            while tap < ends[i]:
+                total = add(total, load(total, image, 0, inputs[np.uintp(tap)]))
+                tap += 1
+            store(divide(total, spread(total, divisors, 0, i)), means, 0, i * LANES)
+        from_lanes(means, out, first)
+
+
+@jit
+def _share_out(
+    grads: Array, inputs: Array, ends: Array, divisors: Array, gate: Array | None, out: Array
+) -> None:
+    image = np.empty((out.shape[1], LANES), grads.dtype)
+    grad, places = np.empty((len(ends), LANES), grads.dtype), np.arange(len(ends))
+    zero = lanes(image)
+    for first in range(0, len(grads), LANES):
+        to_lanes(grads, first, places, grad)
+        image.fill(0)
+        tap = 0
+        for i in range(len(ends)):
+            part = divide(load(zero, grad, 0, i * LANES), spread(zero, divisors, 0, i))
+            while tap < ends[i]:
+                place = inputs[np.uintp(tap)]
+                store(add(load(zero, image, 0, place), part), image, 0, place)
+                tap += 1
+        from_lanes(image, out, first)
+        if gate is not None:
+            keep_where_positive(gate[first : first + LANES], out[first : first + LANES])
 
 
 @jit
@@ -83,6 +124,8 @@ def _find_peaks(planes: Array, taps: Array, peaks: Array, places: Array) -> None
     """Gathering is a loop of its own, so that the choice vectorises and needs no branch."""
     values = np.empty(taps.shape[1], planes.dtype)
     for p in range(len(planes)):
+        peaks[p].fill(-np.inf)
+        places[p].fill(-1)
         for k in range(len(taps)):
             for i in range(len(values)):
                 values[i] = planes[p, np.uint32(max(taps[k, i], 0))]
@@ -97,6 +140,7 @@ def _find_peaks(planes: Array, taps: Array, peaks: Array, places: Array) -> None
 @jit
 def _add_at_places(grad: Array, places: Array, out: Array) -> None:
     for p in range(len(grad)):
+        out[p].fill(0)
         for i in range(grad.shape[1]):
             if places[p, i] >= 0:
                 out[p, places[p, i]] += grad[p, i]

@@ -1,37 +1,37 @@
 """Optimiser updates, each one pass over a parameter and its state, in torch's arithmetic.
 
-Numbers arrive as Python floats, and each loop narrows them to the weight's type first, or it would
-compute in float64.
+`numbers` holds a group's settings. Each loop narrows them to the weight's type first, or it would
+compute in float64. A buffer that the settings do not call for is never touched.
 """
 
 import numpy as np
 
-from impl.backend.cpu.jit import jit
+from impl.backend.cpu.jit import inline, jit
 from impl.backend.dispatch import Array
 
 
 @jit
-def sgd_update(
-    weight: Array,
-    grad: Array,
-    velocity: Array | None,
-    lr: float,
-    momentum: float,
-    dampening: float,
-    decay: float,
-    nesterov: bool,
-    maximize: bool,
-) -> None:
-    _require_shape(weight, grad)
-    if velocity is not None:
-        _require_shape(weight, velocity)
+def sgd_update(weight: Array, grad: Array, velocity: Array, numbers: Array, nth: int) -> None:
+    """lr, momentum, decay, nesterov, maximize, and each gradient's share in its velocity."""
+    if numbers[1]:
+        _sgd(weight, grad, velocity, numbers, numbers[5 + nth])
+    else:
+        _sgd(weight, grad, None, numbers, 1.0)
+
+
+@inline
+def _sgd(weight: Array, grad: Array, velocity: Array | None, numbers: Array, share: float) -> None:
     real = weight.dtype.type
-    rate, keep, gain, shrink = real(lr), real(momentum), real(1 - dampening), real(decay)
+    rate, keep, shrink, gain = (
+        real(numbers[0]),
+        real(numbers[1]),
+        real(numbers[2]),
+        real(share),
+    )
+    nesterov, sign = numbers[3] != 0, real(-1 if numbers[4] else 1)
     for i in range(weight.size):
-        w, g = weight.flat[i], grad.flat[i]
-        if maximize:
-            g = -g
-        if decay:
+        w, g = weight.flat[i], sign * grad.flat[i]
+        if shrink:
             g += shrink * w
         if velocity is not None:
             v = keep * velocity.flat[i] + gain * g
@@ -46,44 +46,42 @@ def adam_update(
     grad: Array,
     mean: Array,
     square: Array,
-    highest_square: Array | None,
-    step: float,
-    lr: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    decay: float,
-    decoupled: bool,
-    maximize: bool,
+    highest: Array,
+    step: Array,
+    numbers: Array,
 ) -> None:
-    _require_shape(weight, grad)
-    _require_shape(weight, mean)
-    _require_shape(weight, square)
-    if highest_square is not None:
-        _require_shape(weight, highest_square)
-    real = weight.dtype.type
+    """lr, both betas, eps, weight decay, decoupled, maximize, amsgrad."""
+    step[()] += 1
+    if numbers[7]:
+        _adam(weight, grad, mean, square, highest, numbers, float(step[()]))
+    else:
+        _adam(weight, grad, mean, square, None, numbers, float(step[()]))
+
+
+@inline
+def _adam(
+    weight: Array,
+    grad: Array,
+    mean: Array,
+    square: Array,
+    highest: Array | None,
+    numbers: Array,
+    step: float,
+) -> None:
+    lr, beta1, beta2, eps, decay = numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]
+    real, decoupled = weight.dtype.type, numbers[5] != 0
     rate, correction = real(lr / (1 - beta1**step)), real(np.sqrt(1 - beta2**step))
-    gain1, gain2, keep2 = real(1 - beta1), real(1 - beta2), real(beta2)
-    floor, shrink, retain = real(eps), real(decay), real(1 - lr * decay)
+    gain1, gain2, keep2, floor = real(1 - beta1), real(1 - beta2), real(beta2), real(eps)
+    shrink, retain = real(0 if decoupled else decay), real(1 - lr * decay if decoupled else 1)
+    sign = real(-1 if numbers[6] else 1)
     for i in range(weight.size):
-        w, g = weight.flat[i], grad.flat[i]
-        if maximize:
-            g = -g
-        if decoupled:
-            w *= retain
-        elif decay:
+        w, g = retain * weight.flat[i], sign * grad.flat[i]
+        if shrink:
             g += shrink * w
         m = mean.flat[i] + gain1 * (g - mean.flat[i])
         v = keep2 * square.flat[i] + gain2 * g * g
         mean.flat[i], square.flat[i] = m, v
-        if highest_square is not None:
-            v = np.maximum(v, highest_square.flat[i])
-            highest_square.flat[i] = v
+        if highest is not None:
+            v = np.maximum(v, highest.flat[i])
+            highest.flat[i] = v
         weight.flat[i] = w - rate * m / (np.sqrt(v) / correction + floor)
-
-
-@jit
-def _require_shape(weight: Array, other: Array) -> None:
-    """The loops check no bounds, and state may come from a file."""
-    if other.shape != weight.shape:
-        raise ValueError("the optimiser's state does not have its parameter's shape")

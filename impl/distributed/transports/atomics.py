@@ -12,6 +12,8 @@ from impl.backend import Array
 from impl.backend.cpu.jit import jit
 
 LINE = 16  # int64s per counter, so that no two share a cache line
+_YIELDS = 100
+_yield_core = types.ExternalFunction("sched_yield", types.int32())
 
 
 @jit
@@ -22,6 +24,20 @@ def load(counters: Array, index: int) -> int:
 @jit
 def store(counters: Array, index: int, value: int) -> None:
     _store_release(counters, index, value)
+
+
+@jit
+def arrive(counters: Array, rank: int, count: int) -> bool:
+    """Set this rank's counter, and say whether all the others reach `count` within a moment."""
+    _store_release(counters, rank * LINE, count)
+    patience = _YIELDS
+    for index in range(0, len(counters), LINE):
+        while _load_acquire(counters, index) < count:
+            if not patience:
+                return False
+            patience -= 1
+            _yield_core()
+    return True
 
 
 def _load_acquire_code(typing: Any, counters: Any, index: Any) -> Any:

@@ -1,66 +1,131 @@
 """The all-reduce that shared memory allows: ranks read each other's values where they lie."""
 
+import mmap
+from typing import cast
+
 import numpy as np
 
 from impl.backend import Array
+from impl.backend.cpu.jit import jit
 from impl.distributed import header
 from impl.distributed.exchange import Exchange
 from impl.distributed.reduction import ReduceOp, reduce_into
-from impl.distributed.transports.atomics import LINE, load, store
+from impl.distributed.transports.atomics import LINE, arrive, load
+from impl.distributed.transports.heaps import HEAP_BYTES, Heap, whole_pages
 
 SLOT_BYTES = 1 << 20  # a larger tensor is reduced piece by piece
+_BLOCK = 1024  # elements, whose sums stay in the first cache
 
 
 def layout(ranks: int) -> np.dtype[np.void]:
+    """The ranks' heaps follow it."""
     return np.dtype(
         [
             ("slots", np.uint8, (ranks, SLOT_BYTES)),
             ("result", np.uint8, (SLOT_BYTES,)),
             ("arrivals", np.int64, (ranks * LINE,)),
+            ("offsets", np.int64, (ranks,)),  # of each rank's operand, or 0 if it is in no heap
             ("headers", np.uint8, (ranks, header.BYTES)),
         ]
     )
 
 
-class Direct:
-    """One group's slots."""
+def file_bytes(ranks: int) -> int:
+    return whole_pages(layout(ranks).itemsize) + ranks * HEAP_BYTES
 
-    def __init__(self, segment: Array) -> None:
+
+class Direct:
+    """One group's slots and heaps.
+
+    Each rank reduces one slice of all the operands, between two barriers. Those also make reuse
+    safe: a peer's slot, heap and header are touched only between them, and the result is rewritten
+    only after the next first barrier.
+    """
+
+    def __init__(self, segment: Array, rank: int) -> None:
         self._slots, self._result = segment["slots"], segment["result"]
-        self._arrivals = segment["arrivals"]
+        self._arrivals, self._offsets = segment["arrivals"], segment["offsets"]
         self._headers = [each.data for each in segment["headers"]]
+        self._peers = [peer for peer in range(len(self._slots)) if peer != rank]
         self._barriers = 0
+        memory = cast(mmap.mmap, segment.base)
+        self._memory = np.frombuffer(memory, np.uint8)
+        self.heap = Heap(memory, whole_pages(segment.itemsize) + rank * HEAP_BYTES)
 
     def all_reduce(self, exchange: Exchange, array: Array, op: ReduceOp) -> None:
-        """Each rank reduces one slice of every slot, then all copy the whole result.
-
-        The two barriers also make reuse safe: slots and headers are read only between them, and
-        the result is rewritten only after the next first barrier.
-        """
-        slots, result = self._slots.view(array.dtype), self._result.view(array.dtype)
-        rank, ranks, peers = exchange.rank, exchange.world_size, exchange.peers
+        rank, ranks = exchange.rank, exchange.world_size
+        is_mean = op is ReduceOp.AVG and array.dtype.char in "fd"
+        self._offsets[rank] = own_offset = self.heap.offset_of(array) if is_mean else 0
         self._headers[rank][:] = exchange._encoded
+        if not own_offset:
+            self._fill_slot(exchange, array)
+        self._barrier(exchange)
+        for peer in self._peers:
+            exchange._check(exchange._ranks[peer], bytes(self._headers[peer]))
+
+        offsets = self._offsets.tolist()
+        start, stop = len(array) * rank // ranks, len(array) * (rank + 1) // ranks
+        if all(offsets):
+            _average_in_place(self._memory.view(array.dtype), self._offsets, start, stop)
+            self._barrier(exchange)
+            exchange._sent_bytes += 2 * (ranks - 1) * (stop - start) * array.itemsize
+            return
+        if any(offsets):  # some heap was full
+            if own_offset:
+                self._fill_slot(exchange, array)
+            self._barrier(exchange)
+        self._through_slots(exchange, array, op)
+
+    def _through_slots(self, exchange: Exchange, array: Array, op: ReduceOp) -> None:
+        """They hold the first piece already."""
+        slots, result = self._slots.view(array.dtype), self._result.view(array.dtype)
+        rank, ranks = exchange.rank, exchange.world_size
         for offset in range(0, len(array) or 1, len(result)):
             piece = array[offset : offset + len(result)]
+            if offset:
+                self._fill_slot(exchange, piece)
+                self._barrier(exchange)
             size = len(piece)
             start, stop = size * rank // ranks, size * (rank + 1) // ranks
-            slots[rank, :start], slots[rank, stop:size] = piece[:start], piece[stop:]
-            self._barrier(exchange, peers)
-
-            for peer in peers:
-                exchange._check(exchange._ranks[peer], bytes(self._headers[peer]))
             parts = [slots[each, start:stop] for each in range(ranks)]
             parts[rank] = piece[start:stop]
             reduce_into(result[start:stop], parts, op)
-            self._barrier(exchange, peers)
-
+            self._barrier(exchange)
             piece[:] = result[:size]
             # What this rank read of its peers' writing: their parts of its slice, and their slices.
             own = stop - start
             exchange._sent_bytes += ((ranks - 1) * own + size - own) * piece.itemsize
 
-    def _barrier(self, exchange: Exchange, peers: list[int]) -> None:
+    def _fill_slot(self, exchange: Exchange, array: Array) -> None:
+        """With as much as fits, apart from the slice that only this rank reads."""
+        rank, ranks = exchange.rank, exchange.world_size
+        slot = self._slots[rank].view(array.dtype)
+        size = min(len(array), len(slot))
+        start, stop = size * rank // ranks, size * (rank + 1) // ranks
+        slot[:start], slot[stop:size] = array[:start], array[stop:size]
+
+    def _barrier(self, exchange: Exchange) -> None:
         arrivals, count, ranks = self._arrivals, self._barriers + 1, exchange._ranks
         self._barriers = count
-        store(arrivals, exchange.rank * LINE, count)
-        exchange._wait(lambda: [ranks[p] for p in peers if load(arrivals, p * LINE) < count])
+        if not arrive(arrivals, exchange.rank, count):
+            exchange._wait(
+                lambda: [ranks[p] for p in self._peers if load(arrivals, p * LINE) < count]
+            )
+
+
+@jit
+def _average_in_place(memory: Array, offsets: Array, start: int, stop: int) -> None:
+    """The mean, in rank order, replaces elements `start` to `stop` of the array at each offset."""
+    room, ranks = np.empty(_BLOCK, memory.dtype), memory.dtype.type(len(offsets))
+    for first in range(start, stop, _BLOCK):
+        sums = room[: min(_BLOCK, stop - first)]
+        for rank in range(len(offsets)):
+            part = memory[offsets[rank] // memory.itemsize + first :]
+            for i in range(len(sums)):
+                sums[i] = sums[i] + part[i] if rank else part[i]
+        for i in range(len(sums)):
+            sums[i] /= ranks
+        for offset in offsets:
+            part = memory[offset // memory.itemsize + first :]
+            for i in range(len(sums)):
+                part[i] = sums[i]

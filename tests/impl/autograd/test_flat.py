@@ -14,7 +14,7 @@ def layer():
 
 @pytest.fixture
 def flat(layer):
-    return FlatGradients(list(layer.parameters()))
+    return FlatGradients(list(layer.parameters()), np.empty(3, np.float32))
 
 
 def backward(layer, value):
@@ -31,9 +31,9 @@ def test_backward_writes_straight_into_one_reused_buffer(layer, flat):
     buffers = []
     for value in (3.0, 4.0):
         layer.zero_grad()
-        with taping() as calls:
+        with taping() as tape:
             backward(layer, value)
-        assert np.copyto not in [call.kernel for call in calls]
+        assert np.copyto not in [call.kernel for call in tape.calls]
         buffers.append(doubled(flat))
         assert buffers[-1].tolist() == [2 * value, 2 * value, 2]
     assert np.shares_memory(*buffers)

@@ -137,7 +137,7 @@ def test_it_matches_torch(program):
 
 def test_flat_gradients_are_safe_from_hooks_and_from_grad():
     layer, x = impl.nn.Linear(1, 1, bias=False), impl.ones(1, 1)
-    FlatGradients([layer.weight])
+    FlatGradients([layer.weight], layer.weight.detach().flatten().clone().numpy())
     (layer(x) + layer(x * 2)).backward()
     assert impl.autograd.grad(layer(x * 5), layer.weight)[0].item() == 5
     assert layer.weight.grad.item() == 3

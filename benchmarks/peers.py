@@ -1,0 +1,110 @@
+"""`make bench-peers`: our compiled step against its peers, in turn on one core.
+
+python -m benchmarks.peers [MODEL:BATCH ...]
+"""
+
+import ctypes
+import os
+import statistics
+import sys
+import time
+from contextlib import suppress
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from benchmarks.workloads import WORKLOADS, Step, our_step
+
+CELLS = (
+    *("mlp:8", "mlp:64", "mlp:256", "mlp:1024", "cnn:8", "cnn:64", "cnn:256"),
+    *("wide:64", "wide:256", "transformer:32"),
+)
+PEERS = ("torch", "torch.compile", "jax.jit", "ours, eager", "products alone")
+ROUNDS = 15
+_TURN_S = 0.1
+_CHECKED_STEPS = 3
+
+
+def main(cells: list[str]) -> None:
+    _settle_on_one_core()
+    print(
+        f"Our speed as a multiple of each: the median of {ROUNDS} paired ratios, and their range."
+    )
+    print(f"\n| Model | Batch | Our step, µs | {' | '.join(PEERS)} |")
+    print("|---" + "|--:" * (2 + len(PEERS)) + "|")
+    for cell in cells:
+        name, size = cell.split(":")
+        times = _race(_steps(name, int(size)), int(size))
+        ours = times["ours"]
+        row = [f"`{name}`", size, f"{statistics.median(ours) * 1e6:,.0f}"]
+        for peer in PEERS:
+            ratios = [
+                theirs / mine for theirs, mine in zip(times.get(peer, ()), ours, strict=False)
+            ]
+            row.append(_with_range(ratios) if ratios else "-")
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def _settle_on_one_core() -> None:
+    """Before the peers are loaded, since XLA starts a thread for each core that it sees."""
+    with suppress(AttributeError):  # not on Linux
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        libc = ctypes.CDLL(None)
+        libc.mallopt(-1, 2**30)  # keep freed memory, as the harness's workers do
+        libc.mallopt(-3, 2**25)
+    threadpool_limits(1)
+
+
+def _steps(name: str, size: int) -> dict[str, Step]:
+    """Warmed up, and seen to train alike."""
+    from benchmarks.peer_steps import jax_step, products_step, torch_step
+
+    workload = WORKLOADS[name]
+    steps = {
+        "ours": our_step(workload, compile=True),
+        "ours, eager": our_step(workload, compile=False),
+    }
+    steps |= {
+        "torch": torch_step(workload, compile=False),
+        "torch.compile": torch_step(workload, compile=True),
+    }
+    if jitted := jax_step(workload):
+        steps["jax.jit"] = jitted
+    batches = np.arange(_CHECKED_STEPS * size).reshape(-1, size)
+    losses = {peer: [float(step(rows)) for rows in batches] for peer, step in steps.items()}
+    limit = 0.05 if name == "transformer" else 1e-3  # it has dropout
+    for peer, theirs in losses.items():
+        if not np.allclose(theirs, losses["ours"], rtol=limit):
+            raise RuntimeError(f"{peer} has the losses {theirs}, and we have {losses['ours']}")
+    return steps | {"products alone": products_step(workload, size)}
+
+
+def _race(steps: dict[str, Step], size: int) -> dict[str, list[float]]:
+    """Seconds per step, by round. The order turns round with each, and all see the same batches."""
+    random = np.random.default_rng(0)
+    count = max(
+        3, round(_TURN_S / _seconds(steps["torch"], random.integers(60_000, size=(5, size))))
+    )
+    times: dict[str, list[float]] = {peer: [] for peer in steps}
+    for number in range(ROUNDS):
+        batches = random.integers(60_000, size=(count, size))
+        for peer in reversed(steps) if number % 2 else steps:
+            times[peer].append(_seconds(steps[peer], batches))
+    return times
+
+
+def _seconds(step: Step, batches: np.ndarray) -> float:
+    first, *others = batches
+    step(first)  # which brings its weights back into the cache
+    started = time.perf_counter()
+    for rows in others:
+        step(rows)
+    return (time.perf_counter() - started) / len(others)
+
+
+def _with_range(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(CELLS))

@@ -1,0 +1,88 @@
+"""The models that steps are timed on, and our own step on them."""
+
+import functools
+import runpy
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import impl
+from impl import models, nn
+from impl.backend import Array
+from impl.data.bundled import load_mnist
+from impl.data.samples import Tensors
+from impl.parallel.learning import Learner
+from impl.parallel.strategy import Objective
+
+Step = Callable[[Array], Any]  # one optimiser step on the samples with these indices
+
+_IMAGE = (1, 28, 28)
+_TRANSFORMER = Path(__file__).parents[1] / "examples" / "transformer.py"
+
+
+@functools.cache
+def _mnist() -> tuple[Array, Array]:
+    data = load_mnist()
+    return data.standardise(data.train.inputs), data.train.labels.astype(np.int64)
+
+
+@functools.cache
+def _digits() -> tuple[Array, Array]:
+    """Twelve tokens, of which the first is the class."""
+    text = np.random.default_rng(0).integers(10, size=(60_000, 12))
+    return text, text[:, 0].copy()
+
+
+def _transformer(fw: ModuleType, models: ModuleType) -> Any:
+    """That of the example, scored at its last position."""
+    source = _TRANSFORMER.read_text().replace("impl", fw.__name__)
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, _TRANSFORMER.name)).write_text(source)
+        whole = runpy.run_path(str(copy))["Transformer"]
+
+    class Last(whole):
+        def forward(self, text: Any) -> Any:
+            return super().forward(text)[:, -1]
+
+    return Last()
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[ModuleType, ModuleType], Any]  # from a framework and its `models`
+    optimizer: str
+    options: dict[str, float]
+    data: Callable[[], tuple[Array, Array]] = _mnist
+
+
+_SGD = "SGD", {"lr": 0.01, "momentum": 0.9}
+_ADAM = "Adam", {"lr": 0.001}
+WORKLOADS = {
+    "mlp": Workload(lambda _, models: models.mlp(_IMAGE, 10, (128, 64)), *_SGD),
+    "cnn": Workload(lambda _, models: models.cnn(_IMAGE, 10), *_SGD),
+    "wide": Workload(lambda _, models: models.mlp(_IMAGE, 10, (1024, 1024)), *_ADAM),
+    "transformer": Workload(_transformer, *_ADAM, _digits),
+}
+
+
+def our_model(workload: Workload) -> nn.Module:
+    impl.manual_seed(0)
+    return workload.build(impl, models)
+
+
+def our_step(workload: Workload, compile: bool) -> Step:
+    """As a rank of the training loop takes it, with the gathering of the batch."""
+    model, samples = our_model(workload), Tensors(*map(impl.from_numpy, workload.data()))
+    optimizer = getattr(impl.optim, workload.optimizer)(model.parameters(), **workload.options)
+    learner = Learner(model, optimizer, Objective(nn.CrossEntropyLoss()), compile)
+
+    def step(rows: Array) -> float:
+        optimizer.zero_grad()
+        return learner.learn(samples.take(rows), 1)[0] / len(rows)
+
+    return step

@@ -1,0 +1,60 @@
+"""Functions of one number, written so that a loop over them vectorises. The C library's do not.
+
+That holds for float32, where they are within 3 units of the last place. float64 calls the library.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from impl.backend.cpu.jit import inline
+
+_F = np.float32
+_LOG2_E = _F(1 / math.log(2))
+_LN2_HIGH = _F(355 / 512)  # so short that its multiples are exact
+_LN2_LOW = _F(math.log(2) - 355 / 512)
+_EXP_SERIES = tuple(_F(1 / math.factorial(n)) for n in range(7, -1, -1))
+_EXP_LEAST = _F(-87.3)  # below it, the result would be subnormal
+
+
+def _fitted(function: Callable[[float], float], end: float, degree: int) -> tuple[np.float32, ...]:
+    """The polynomial through Chebyshev's points from 0 to `end`, with its highest power first."""
+    series = Chebyshev.interpolate(np.vectorize(function), degree, [0, end])
+    return tuple(series.convert(kind=Polynomial).coef[::-1].astype(_F))
+
+
+_ERF_NEAR = _fitted(lambda square: math.erf(square**0.5) / square**0.5, 1, 6)
+_ERF_FAR = _fitted(lambda beyond: math.log(math.erfc(1 + beyond)), 3, 8)  # past 4, erf rounds to 1
+
+
+@inline
+def exp_up_to_zero(x: float) -> float:
+    """exp(x) for x <= 0, or NaN."""
+    if not isinstance(x, np.float32):
+        return math.exp(x)
+    inside = x if x > _EXP_LEAST else _EXP_LEAST
+    doublings = np.rint(inside * _LOG2_E)
+    rest = inside - doublings * _LN2_HIGH - doublings * _LN2_LOW
+    scale = np.int32((np.int32(doublings) + 127) << 23).view(np.float32)
+    if x > _EXP_LEAST:
+        return _polynomial(_EXP_SERIES, rest) * scale
+    return _F(0) if x == x else x
+
+
+@inline
+def erf(x: float) -> float:
+    if not isinstance(x, np.float32):
+        return math.erf(x)
+    near = x * _polynomial(_ERF_NEAR, x * x)
+    far = _F(1) - exp_up_to_zero(_polynomial(_ERF_FAR, min(abs(x), _F(4)) - _F(1)))
+    return math.copysign(far, x) if abs(x) >= 1 else near
+
+
+@inline
+def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
+    total = coefficients[0]
+    for each in coefficients[1:]:
+        total = total * x + each
+    return total

@@ -1,0 +1,111 @@
+"""Many launches as one call of machine code, which leaves the GIL once.
+
+Python takes about a microsecond to start a loop, which at a small batch is as long as many of them
+run. So the calls are written out as one LLVM function, with their arguments as constants.
+"""
+
+import ctypes
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import binding, ir
+from numba.core.dispatcher import Dispatcher
+
+from impl.backend.dispatch import Array
+from impl.backend.launching import Launch
+
+_WORD, _STATUS = ir.IntType(64), ir.IntType(32)
+_ITEMS_AT, _DATA_AT = tuple.__basicsize__, object.__basicsize__  # in a tuple, and in an array
+
+
+class _Within(NamedTuple):
+    """An address, some bytes into one of the arrays that each call is given."""
+
+    variable: int
+    offset: int
+
+
+class Joined:
+    """Call it with contiguous arrays that are shaped like `variables`, and take their place."""
+
+    def __init__(self, launches: Sequence[Launch], variables: Sequence[Array]) -> None:
+        self._launches, self._variables = launches, variables  # which keeps the memory alive
+        module = ir.Module()
+        function = ir.Function(module, ir.FunctionType(_STATUS, [_WORD]), "joined")
+        self._write(function)
+        machine = binding.Target.from_default_triple().create_target_machine(opt=0, jit=True)
+        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
+        self._engine.finalize_object()
+        address = self._engine.get_function_address("joined")
+        self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)(address)
+
+    def __call__(self, *arrays: Array) -> None:
+        if failed := self._run(arrays):
+            loop, args = self._launches[failed - 1]  # a loop raises before it changes any state
+            loop(*(self._moved(arg, arrays) for arg in args))
+            raise RuntimeError(f"the loop {loop.__name__} failed once, and then did not")
+
+    def _write(self, function: Any) -> None:
+        """It returns 0, or the number of the launch that failed, counted from 1."""
+        builder = ir.IRBuilder(function.append_basic_block())
+        unused = builder.ptrtoint(builder.alloca(_WORD), _WORD)  # for a result or an exception
+
+        def word_at(base: Any, offset: int) -> Any:
+            return builder.load(
+                builder.inttoptr(builder.add(base, _WORD(offset)), _WORD.as_pointer())
+            )
+
+        def passed(value: Any, kind: Any) -> Any:
+            if isinstance(value, _Within):
+                array = word_at(function.args[0], _ITEMS_AT + 8 * value.variable)
+                return builder.add(word_at(array, _DATA_AT), _WORD(value.offset))
+            return kind(value)
+
+        for number, (loop, args) in enumerate(self._launches, 1):
+            address, kinds = _entry(loop, tuple(map(loop.typeof_pyval, args)))
+            values = [passed(*pair) for pair in zip(self._flat(args), kinds[2:], strict=True)]
+            callee = builder.inttoptr(_WORD(address), ir.FunctionType(_STATUS, kinds).as_pointer())
+            status = builder.call(callee, [unused, unused, *values])
+            with builder.if_then(builder.icmp_signed(">", status, _STATUS(0))):
+                builder.ret(_STATUS(number))
+        builder.ret(_STATUS(0))
+
+    def _flat(self, args: Sequence[Any]) -> Iterator[Any]:
+        """As Numba passes them between compiled functions."""
+        for arg in args:
+            if isinstance(arg, np.ndarray):
+                data = self._within(arg) or arg.ctypes.data
+                yield from (0, 0, arg.size, arg.itemsize, data, *arg.shape, *arg.strides)
+            elif isinstance(arg, tuple):
+                yield from self._flat(arg)
+            else:
+                yield arg if isinstance(arg, float) else int(arg or 0)
+
+    def _within(self, arg: Any) -> _Within | None:
+        for number, variable in enumerate(self._variables):
+            if arg is variable or getattr(arg, "base", None) is variable:
+                return _Within(number, arg.ctypes.data - variable.ctypes.data)
+        return None
+
+    def _moved(self, arg: Any, arrays: Sequence[Array]) -> Any:
+        if not (place := self._within(arg)):
+            return arg
+        return np.ndarray(arg.shape, arg.dtype, arrays[place.variable], place.offset, arg.strides)
+
+
+def can_join(launches: Sequence[Launch]) -> bool:
+    return all(isinstance(each.loop, Dispatcher) for each in launches)
+
+
+@functools.cache
+def _entry(loop: Any, types: tuple[Any, ...]) -> tuple[int, list[Any]]:
+    """Where the loop's code for these types begins, and the kind of each word that it takes."""
+    loop.compile(types)
+    compiled = loop.overloads[types]
+    form = compiled.target_context.call_conv.get_function_type(
+        compiled.signature.return_type, types
+    )
+    kinds = [_WORD if isinstance(each, ir.PointerType) else each for each in form.args]
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name), kinds

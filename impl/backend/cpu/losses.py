@@ -1,0 +1,83 @@
+"""Softmax cross-entropy, with its derivative from the same pass."""
+
+import numpy as np
+
+from impl.backend.cpu.elementary import exp_up_to_zero
+from impl.backend.cpu.jit import jit
+from impl.backend.cpu.rows import OutOfBoundsError
+from impl.backend.dispatch import Array
+from impl.backend.launching import launch
+
+_STRAY = "cross_entropy: target {} is out of bounds for {} classes"
+
+
+def cross_entropy(
+    logits: Array, target: Array, ignore_index: int, reduction: str, out: tuple[Array, Array] | None
+) -> tuple[Array, Array]:
+    """For logits (N, C) and classes (N,): the loss, and its derivative (N, C)."""
+    shape = (len(logits),) if reduction == "none" else ()
+    loss, slope = out or (np.empty(shape, logits.dtype), np.empty(logits.shape, logits.dtype))
+    launch(
+        _cross_entropy, logits, target, ignore_index, reduction == "mean", loss.reshape(-1), slope
+    )
+    return loss, slope
+
+
+@jit
+def _cross_entropy(
+    logits: Array, target: Array, ignore_index: int, mean: bool, loss: Array, slope: Array
+) -> None:
+    """`loss` has room for each row's, or else for their sum or mean."""
+    rows, classes = logits.shape
+    real, counted = logits.dtype.type, 0
+    for label in target:
+        if label != ignore_index:
+            if not 0 <= label < classes:
+                raise OutOfBoundsError(_STRAY, label, classes)
+            counted += 1
+    weight = real(1 / counted if mean else 1)
+
+    peaks = np.empty(rows, logits.dtype)
+    for row in range(rows):
+        peak = real(-np.inf)
+        for c in range(classes):
+            peak = max(peak, logits[row, c])
+        for c in range(classes):
+            slope[row, c] = logits[row, c] - peak
+        peaks[row] = peak
+    powers = slope.reshape(-1)
+    for i in range(len(powers)):  # across the rows, which are often short
+        powers[i] = exp_up_to_zero(powers[i])
+
+    total_loss = 0.0
+    for row in range(rows):
+        label, own = target[row], real(0)
+        if label == ignore_index:
+            slope[row] = 0
+        else:
+            total = real(0)
+            for c in range(classes):
+                total += slope[row, c]
+            for c in range(classes):
+                slope[row, c] = (slope[row, c] / total - real(c == label)) * weight
+            own = np.log(total) - (logits[row, label] - peaks[row])
+        total_loss += own
+        if len(loss) == rows:
+            loss[row] = own
+    if len(loss) == 1:
+        loss[0] = total_loss / counted if mean else total_loss  # the mean of no rows is NaN
+
+
+def scale_rows(a: Array, factors: Array, out: Array | None) -> Array:
+    """`factors` has one for each row, or no dimension."""
+    out = np.empty(a.shape, a.dtype) if out is None else out
+    launch(_scale_rows, a, factors.reshape(-1), out)
+    return out
+
+
+@jit
+def _scale_rows(a: Array, factors: Array, out: Array) -> None:
+    for i in range(a.shape[0]):
+        factor = factors[i if len(factors) > 1 else 0]
+        for j in range(a.shape[1]):
+            out[i, j] = a[i, j] * factor

@@ -1,0 +1,194 @@
+"""The three matrix products of a linear layer.
+
+BLAS first copies its operands into panels. With few samples that takes as long as the arithmetic,
+so small products run in loops that read the operands where they lie. The choice depends on shapes
+alone, never on a timing, so a step gives the same bits each time.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from impl.backend.cpu.jit import inline, jit
+from impl.backend.cpu.layers import keep_where_positive, sum_rows
+from impl.backend.cpu.vectors import (
+    add_multiple,
+    load,
+    load_first,
+    multiply_add,
+    registers,
+    spread,
+    store_first,
+    totals,
+    width,
+)
+from impl.backend.dispatch import Array
+from impl.backend.launching import launch
+
+_MOST_SAMPLES = 64
+_MOST_PRODUCTS = 2**23  # above this, BLAS's threads would be missed
+_BAND_BYTES = 16_384  # of the right operand, which then stay in the first cache
+_packed = np.ascontiguousarray
+
+
+def linear(x: Array, weight: Array, bias: Array | None, relu: bool, out: Array | None) -> Array:
+    """x (..., I), weight (O, I) and bias (O,) give (..., O)."""
+    out = np.empty((*x.shape[:-1], len(weight)), x.dtype) if out is None else out
+    if x.ndim != 2:
+        linear(_rows(x), weight, bias, relu, _rows(out))
+    elif _is_small(x, weight):
+        launch(_linear, _packed(x), _packed(weight), bias, relu, out)
+    else:
+        launch(np.dot, x, weight.T, out)
+        launch(_finish, out, bias, relu)
+    return out
+
+
+def linear_input_gradient(
+    grad: Array, weight: Array, gate: Array | None, out: Array | None
+) -> Array:
+    """With the result of a ReLU as `gate`, it goes on through that ReLU."""
+    out = np.empty((*grad.shape[:-1], weight.shape[1]), grad.dtype) if out is None else out
+    if grad.ndim != 2:
+        linear_input_gradient(_rows(grad), weight, None, _rows(out))
+    elif _is_small(grad, weight):
+        launch(_times, _packed(grad), False, _packed(weight), out)
+    else:
+        launch(np.dot, grad, weight, out)
+    if gate is not None:
+        launch(keep_where_positive, _packed(gate), out)
+    return out
+
+
+def linear_weight_gradient(grad: Array, x: Array, out: Array | None) -> Array:
+    out = np.empty((grad.shape[-1], x.shape[-1]), grad.dtype) if out is None else out
+    if x.ndim != 2:
+        linear_weight_gradient(_rows(grad), _rows(x), out)
+    elif _is_small(x, out):
+        launch(_times, _packed(grad), True, _packed(x), out)
+    else:
+        launch(np.matmul, grad.T, x, out)
+    return out
+
+
+def linear_bias_gradient(grad: Array, out: Array | None) -> Array:
+    return sum_rows(grad if grad.ndim == 2 else _rows(grad), out)
+
+
+def _is_small(samples: Array, weight: Array) -> bool:
+    return len(samples) <= _MOST_SAMPLES and len(samples) * weight.size <= _MOST_PRODUCTS
+
+
+def _rows(a: Array) -> Array:
+    return a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+
+
+@jit
+def _finish(a: Array, bias: Array | None, relu: bool) -> None:
+    if bias is not None:
+        for i in range(a.shape[0]):
+            for j in range(a.shape[1]):
+                a[i, j] += bias[j]
+    if relu:
+        keep_where_positive(a, a)
+
+
+@jit
+def _linear(x: Array, weight: Array, bias: Array | None, relu: bool, out: Array) -> None:
+    """Dot products of 3 samples with 4 units at a time: as many sums as the registers hold."""
+    (samples, units), depth = out.shape, x.shape[1]
+    zero = registers(x, 1)
+    rest = depth % width(zero)
+    whole = depth - rest
+    for j in range(0, units, 4):
+        w0, w1, w2, w3, _, _ = _next_six(j, units, depth)
+        for i in range(0, samples, 3):
+            x0, x1, x2, _, _, _ = _next_six(i, samples, depth)
+            t0 = t1 = t2 = t3 = (zero, zero, zero)
+            for k in range(0, whole, width(zero)):
+                row = (load(zero, x, x0, k), load(zero, x, x1, k), load(zero, x, x2, k))
+                t0 = add_multiple(t0, load(zero, weight, w0, k), row)
+                t1 = add_multiple(t1, load(zero, weight, w1, k), row)
+                t2 = add_multiple(t2, load(zero, weight, w2, k), row)
+                t3 = add_multiple(t3, load(zero, weight, w3, k), row)
+            if rest:
+                row = (
+                    load_first(zero, x, x0, whole, rest),
+                    load_first(zero, x, x1, whole, rest),
+                    load_first(zero, x, x2, whole, rest),
+                )
+                t0 = add_multiple(t0, load_first(zero, weight, w0, whole, rest), row)
+                t1 = add_multiple(t1, load_first(zero, weight, w1, whole, rest), row)
+                t2 = add_multiple(t2, load_first(zero, weight, w2, whole, rest), row)
+                t3 = add_multiple(t3, load_first(zero, weight, w3, whole, rest), row)
+            _put(totals(t0[0], t1[0], t2[0], t3[0]), out, i, j)
+            _put(totals(t0[1], t1[1], t2[1], t3[1]), out, i + 1, j)
+            _put(totals(t0[2], t1[2], t2[2], t3[2]), out, i + 2, j)
+    _finish(out, bias, relu)
+
+
+@jit
+def _times(a: Array, transposed: bool, b: Array, out: Array) -> None:
+    """out = a @ b, or a.T @ b, in tiles of 6 rows by 2 registers."""
+    tile = width(registers(b, 2))
+    band = tile * max(1, _BAND_BYTES // (b.itemsize * tile * max(1, len(b))))
+    for first in range(0, b.shape[1], band):
+        _times_band(a, transposed, b, first, min(first + band, b.shape[1]), out)
+
+
+@inline
+def _times_band(a: Array, transposed: bool, b: Array, first: int, end: int, out: Array) -> None:
+    (rows, columns), depth = out.shape, len(b)
+    row_step, depth_step = (1, rows) if transposed else (depth, 1)
+    zero = registers(b, 2)
+    for i in range(0, rows, 6):
+        starts = _next_six(i, rows, row_step)
+        for j in range(first, end, width(zero)):
+            sums = (zero, zero, zero, zero, zero, zero)
+            if columns - j >= width(zero):
+                for k in range(depth):
+                    row = load(zero, b, j, k * columns)
+                    sums = _add_multiples(sums, a, starts, k * depth_step, row)
+            else:
+                for k in range(depth):
+                    row = load_first(zero, b, j, k * columns, columns - j)
+                    sums = _add_multiples(sums, a, starts, k * depth_step, row)
+            _put(sums[0], out, i, j)
+            _put(sums[1], out, i + 1, j)
+            _put(sums[2], out, i + 2, j)
+            _put(sums[3], out, i + 3, j)
+            _put(sums[4], out, i + 4, j)
+            _put(sums[5], out, i + 5, j)
+
+
+@inline
+def _next_six(i: int, count: int, step: int) -> tuple[int, ...]:
+    """Where rows start. Past the end the last one repeats, and `_put` drops what comes of it."""
+    last = count - 1
+    return (
+        i * step,
+        min(i + 1, last) * step,
+        min(i + 2, last) * step,
+        min(i + 3, last) * step,
+        min(i + 4, last) * step,
+        min(i + 5, last) * step,
+    )
+
+
+@inline
+def _add_multiples(sums: Any, a: Array, starts: Any, offset: int, row: Any) -> Any:
+    return (
+        multiply_add(spread(row, a, starts[0], offset), row, sums[0]),
+        multiply_add(spread(row, a, starts[1], offset), row, sums[1]),
+        multiply_add(spread(row, a, starts[2], offset), row, sums[2]),
+        multiply_add(spread(row, a, starts[3], offset), row, sums[3]),
+        multiply_add(spread(row, a, starts[4], offset), row, sums[4]),
+        multiply_add(spread(row, a, starts[5], offset), row, sums[5]),
+    )
+
+
+@inline
+def _put(vector: Any, out: Array, i: int, j: int) -> None:
+    if i < len(out):
+        store_first(vector, out, i * out.shape[1], j, out.shape[1] - j)

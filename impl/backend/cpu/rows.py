@@ -1,0 +1,63 @@
+"""Loops that read or write the rows that an array of integers names."""
+
+import numpy as np
+
+from impl.backend.cpu.jit import jit
+from impl.backend.cpu.lanes import as_rows
+from impl.backend.cpu.vectors import (
+    load,
+    prefetch,
+    registers,
+    store,
+    width,
+)
+from impl.backend.dispatch import Array
+from impl.backend.launching import launch
+
+_ROWS_AHEAD = 2  # the processor cannot guess which row comes next
+
+
+class OutOfBoundsError(IndexError):
+    """A loop cannot format a text, so it gives a template and the numbers."""
+
+    def __str__(self) -> str:
+        return self.args[0].format(*self.args[1:])
+
+
+def take(table: Array, rows: Array, out: Array | None) -> Array:
+    out = np.empty((*rows.shape, *table.shape[1:]), table.dtype) if out is None else out
+    if table.itemsize % 4 or not (table.flags.c_contiguous and out.size):
+        launch(table.take, rows, 0, out)
+    else:  # copying needs no types, so all count as float32
+        source, target = as_rows(table, 1).view("f"), as_rows(out, rows.ndim).view("f")
+        launch(_take, source, rows.reshape(-1), target)
+    return out
+
+
+@jit
+def _take(table: Array, rows: Array, out: Array) -> None:
+    count, length = table.shape
+    for row in rows:
+        if not -count <= row < count:
+            raise OutOfBoundsError("index {} is out of bounds for {} rows", row, count)
+    line = registers(table, 2)
+    rest = length % width(line)
+    for i in range(len(rows)):
+        row, coming = rows[i], rows[min(i + _ROWS_AHEAD, len(rows) - 1)]
+        start = (row + count if row < 0 else row) * length
+        for j in range(0, length - rest, width(line)):
+            prefetch(table, coming * length, j)
+            store(load(line, table, start, j), out, i * length, j)
+        for j in range(length - rest, length):
+            out[i, j] = table[row, j]
+
+
+@jit
+def add_rows_at(table: Array, rows: Array, values: Array) -> None:
+    """table[rows] += values (N, D), counting a repeated row each time."""
+    for i in range(len(rows)):
+        if not -len(table) <= rows[i] < len(table):  # NumPy can change them behind our back
+            raise IndexError("an index has gone out of bounds since the forward pass")
+        row = table[rows[i]]
+        for j in range(len(row)):
+            row[j] += values[i, j]

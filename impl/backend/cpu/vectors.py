@@ -1,0 +1,287 @@
+"""Numbers that the CPU works on at once, as a value for Numba loops.
+
+Numba vectorises simple loops by itself, but it cannot keep a tile of sums in registers. These few
+operations on LLVM's vector type can, and LLVM maps them to whatever the processor has. Places count
+elements from an array's first, whatever its shape, and no bounds are checked.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, register_model
+
+from impl.backend.cpu.jit import inline
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]  # the disk cache's key, too
+REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32
+LANES = 8  # of a vector that holds one sample in each
+_I32 = cgutils.int32_t
+
+
+class _Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Vector({count} x {dtype})")
+
+
+@register_model(_Vector)
+class _InRegisters(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: _Vector) -> None:
+        number = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(number, vector.count))
+
+
+def _operation(declare: Callable[..., Any]) -> Callable[..., Any]:
+    """`declare` takes the operands' types. It gives the result's, and `emit(code, *operands)`."""
+
+    def typed(typing_context: Any, operands: Any) -> Any:
+        result, emit = declare(*operands)
+
+        def lowered(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return emit(_Code(context, builder), *cgutils.unpack_tuple(builder, args[0]))
+
+        return result(types.StarArgTuple.from_types(operands)), lowered
+
+    def variadic(typing_context: Any, *operands: Any) -> Any:
+        return typed(typing_context, operands)
+
+    variadic.__name__ = declare.__name__
+    return intrinsic(prefer_literal=True)(variadic)
+
+
+class _Code:
+    """Where instructions are being written."""
+
+    def __init__(self, context: Any, builder: Any) -> None:
+        self.context, self.builder = context, builder
+
+    def address(self, item: Any, kind: Any, array: Any, base: Any, offset: Any) -> Any:
+        """In two steps, so that the first can be taken outside a loop over `offset`."""
+        start = self.context.make_array(kind)(self.context, self.builder, array).data
+        place = self.builder.gep(self.builder.gep(start, [base]), [offset])
+        return self.builder.bitcast(place, item.as_pointer())
+
+    def call(self, name: str, vector: _Vector, result: Any, *args: Any) -> Any:
+        """One of LLVM's own functions on a vector and an address."""
+        form = ir.FunctionType(result, [each.type for each in args])
+        full_name = f"llvm.{name}.v{vector.count}f{vector.dtype.bitwidth}.p0"
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, form, full_name), args
+        )
+
+    def load_first(self, like: _Vector, address: Any, count: Any) -> Any:
+        zeros, mask = self.context.get_constant_null(like), self.mask(like.count, count)
+        return self.call("masked.load", like, zeros.type, address, _I32(1), mask, zeros)
+
+    def repeated(self, value: Any, lanes: int) -> Any:
+        first = self.builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
+        return self.shuffle(first, first, [0] * lanes)
+
+    def mask(self, lanes: int, count: Any) -> Any:
+        """True in the first `count` lanes."""
+        numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
+        return self.builder.icmp_signed(
+            "<", numbers, self.repeated(self.builder.trunc(count, _I32), lanes)
+        )
+
+    def shuffle(self, a: Any, b: Any, picks: Any) -> Any:
+        return self.builder.shuffle_vector(a, b, ir.VectorType(_I32, len(picks))(list(picks)))
+
+    def pair_sums(self, a: Any, b: Any) -> Any:
+        """Of neighbours within each 16 bytes of `a`, then of `b`: one instruction on x86."""
+        count = a.type.count
+        span = 4 if a.type.element == ir.FloatType() else 2
+        even = [
+            x + start + i
+            for start in range(0, count, span)
+            for x in (0, count)
+            for i in range(0, span, 2)
+        ]
+        return self.builder.fadd(
+            self.shuffle(a, b, even), self.shuffle(a, b, [i + 1 for i in even])
+        )
+
+
+@_operation
+def registers(like: Any, number: Any) -> Any:
+    """Zeros of `like`'s element type that fill `number` registers."""
+    vector = _Vector(like.dtype, number.literal_value * REGISTER_BYTES * 8 // like.dtype.bitwidth)
+    return vector, lambda code, *_: code.context.get_constant_null(vector)
+
+
+@_operation
+def lanes(like: Any) -> Any:
+    """LANES zeros of `like`'s element type."""
+    vector = _Vector(like.dtype, LANES)
+    return vector, lambda code, _: code.context.get_constant_null(vector)
+
+
+@_operation
+def lane(vector: Any, _: Any) -> Any:
+    return vector.dtype, lambda code, *operands: code.builder.extract_element(*operands)
+
+
+@_operation
+def width(vector: Any) -> Any:
+    return types.intp, lambda code, _: cgutils.intp_t(vector.count)
+
+
+@_operation
+def load(like: Any, kind: Any, *_: Any) -> Any:
+    """load(like, array, base, offset): the elements from base + offset on."""
+
+    def emit(code: _Code, vector: Any, *place: Any) -> Any:
+        return code.builder.load(code.address(vector.type, kind, *place), align=1)
+
+    return like, emit
+
+
+@_operation
+def spread(like: Any, kind: Any, *_: Any) -> Any:
+    """spread(like, array, base, offset): that one element in every lane."""
+
+    def emit(code: _Code, vector: Any, *place: Any) -> Any:
+        value = code.builder.load(code.address(vector.type.element, kind, *place), align=1)
+        return code.repeated(value, like.count)
+
+    return like, emit
+
+
+@_operation
+def store(_vector: Any, kind: Any, *_: Any) -> Any:
+    """store(vector, array, base, offset)"""
+
+    def emit(code: _Code, vector: Any, *place: Any) -> None:
+        code.builder.store(vector, code.address(vector.type, kind, *place), align=1)
+
+    return types.void, emit
+
+
+@_operation
+def load_first(like: Any, kind: Any, *_: Any) -> Any:
+    """load_first(like, array, base, offset, count): `count` elements at most, then zeros."""
+
+    def emit(code: _Code, vector: Any, array: Any, base: Any, offset: Any, count: Any) -> Any:
+        address = code.address(vector.type, kind, array, base, offset)
+        return code.load_first(like, address, count)
+
+    return like, emit
+
+
+@_operation
+def load_transposed(kind: Any, *_: Any) -> Any:
+    """load_transposed(array, base, step, rows, columns): the columns of a square of LANES.
+
+    Its rows begin `step` elements apart. It holds zeros beyond `rows` and `columns`.
+    """
+    like = _Vector(kind.dtype, LANES)
+
+    def emit(code: _Code, array: Any, base: Any, step: Any, rows: Any, columns: Any) -> Any:
+        builder, item, number = code.builder, code.context.get_value_type(like), cgutils.intp_t
+        square = []
+        for row in map(number, range(LANES)):
+            address = code.address(item, kind, array, base, builder.mul(step, row))
+            count = builder.select(builder.icmp_signed("<", row, rows), columns, number(0))
+            square.append(code.load_first(like, address, count))
+        for bit in (1, 2, 4):  # each round swaps one bit of the row's number with the column's
+            low = [i + (LANES - bit if i & bit else 0) for i in range(LANES)]
+            for i in (i for i in range(LANES) if not i & bit):
+                a, b = square[i], square[i + bit]
+                square[i], square[i + bit] = (
+                    code.shuffle(a, b, low),
+                    code.shuffle(a, b, [x + bit for x in low]),
+                )
+        return cgutils.pack_array(builder, square)
+
+    return types.UniTuple(like, LANES), emit
+
+
+@_operation
+def store_first(like: Any, kind: Any, *_: Any) -> Any:
+    """store_first(vector, array, base, offset, count): `count` elements at most."""
+
+    def emit(code: _Code, vector: Any, array: Any, base: Any, offset: Any, count: Any) -> None:
+        address = code.address(vector.type, kind, array, base, offset)
+        is_whole = code.builder.icmp_signed(">=", count, count.type(like.count))
+        with code.builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:  # a masked store is slow on some processors
+                code.builder.store(vector, address, align=1)
+            with part:
+                mask = code.mask(like.count, count)
+                code.call("masked.store", like, ir.VoidType(), vector, address, _I32(1), mask)
+
+    return types.void, emit
+
+
+@_operation
+def add(a: Any, b: Any) -> Any:
+    return a, lambda code, a, b: code.builder.fadd(a, b)
+
+
+@_operation
+def divide(a: Any, b: Any) -> Any:
+    return a, lambda code, a, b: code.builder.fdiv(a, b)
+
+
+@_operation
+def where_positive(gate: Any, values: Any) -> Any:
+    """Zero elsewhere. A gate of NaN lets its value pass, as in torch's ReLU."""
+
+    def emit(code: _Code, gate: Any, values: Any) -> Any:
+        zeros = values.type(None)
+        return code.builder.select(code.builder.fcmp_ordered("<=", gate, zeros), zeros, values)
+
+    return values, emit
+
+
+@_operation
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, in one instruction where there is one."""
+
+    def emit(code: _Code, a: Any, b: Any, c: Any) -> Any:
+        return code.builder.fadd(code.builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+
+    return c, emit
+
+
+@inline
+def add_multiple(sums: Any, factor: Any, row: Any) -> Any:
+    """For three vectors at once."""
+    return (
+        multiply_add(factor, row[0], sums[0]),
+        multiply_add(factor, row[1], sums[1]),
+        multiply_add(factor, row[2], sums[2]),
+    )
+
+
+@_operation
+def totals(a: Any, *_: Any) -> Any:
+    """The sum of the lanes of each of four vectors, as a vector of four."""
+
+    def emit(code: _Code, *vectors: Any) -> Any:
+        first, second = code.pair_sums(*vectors[:2]), code.pair_sums(*vectors[2:])
+        if a.dtype.bitwidth == 32:
+            sums = code.pair_sums(first, second)
+        else:
+            picks = [x + i + j for i in range(0, a.count, 2) for x in (0, a.count) for j in (0, 1)]
+            sums = code.shuffle(first, second, picks)
+        parts = [code.shuffle(sums, sums, range(i, i + 4)) for i in range(0, sums.type.count, 4)]
+        return functools.reduce(code.builder.fadd, parts)
+
+    return _Vector(a.dtype, 4), emit
+
+
+@_operation
+def prefetch(kind: Any, *_: Any) -> Any:
+    def emit(code: _Code, *place: Any) -> None:
+        address = code.address(ir.IntType(8), kind, *place)
+        form = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(code.builder.module, form, "llvm.prefetch.p0")
+        code.builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+
+    return types.void, emit

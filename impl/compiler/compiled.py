@@ -1,0 +1,141 @@
+"""`impl.compile`: which calls of a step are recorded, which are replayed, and which run eagerly."""
+
+import functools
+import threading
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from impl.backend.dispatch import is_taping
+from impl.compiler.buffers import Arena
+from impl.compiler.nesting import Outline, outline
+from impl.compiler.recording import Obstacle, Recording, record
+from impl.compiler.surroundings import first_change
+from impl.nn.module import Module
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_RECORDINGS = 12  # that are kept, and that may be made in a row
+_CALLS_PER_RECORDING = 50  # in the long run, so that a step that keeps changing loses little
+
+
+class EagerWarning(UserWarning):
+    """A compiled step runs eagerly. Its results are the same."""
+
+
+class CompiledStep(Generic[P, R]):
+    """What `impl.compile` returns. Each thread has recordings and counts of its own."""
+
+    def __init__(self, step: Callable[P, R], warn: bool = True) -> None:
+        functools.update_wrapper(self, step, updated=())
+        self.__wrapped__, self._warn, self._thread = step, warn, _PerThread(warn)
+
+    @property
+    def replays(self) -> int:
+        """How many calls were replayed."""
+        return self._thread.replayer.replays
+
+    @property
+    def reason(self) -> str | None:
+        """Why a call last ran eagerly without leaving a recording. None if none has."""
+        return self._thread.replayer.reason
+
+    @property
+    def source(self) -> str | None:
+        """The latest recording, as the Python function that replays it."""
+        recordings = self._thread.replayer.recordings
+        return recordings[0].program.source if recordings else None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        replayer = self._thread.replayer
+        if replayer.is_running or is_taping():  # it is then a part of another step
+            return self.__wrapped__(*args, **kwargs)
+        replayer.is_running = True
+        try:
+            return replayer.call(self.__wrapped__, args, kwargs)
+        finally:
+            replayer.is_running = False
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledStep, (self.__wrapped__, self._warn)
+
+
+def compile(step: Callable[P, R]) -> CompiledStep[P, R]:
+    """A function that gives the same bits as `step`, in less time.
+
+    The first call with each shape of arguments runs `step` and records its work on tensors. Later
+    ones replay that, and none of its Python. Where this could change the result, `step` runs
+    eagerly and an `EagerWarning` says why.
+    """
+    if isinstance(step, Module):
+        raise TypeError(
+            "compile takes a whole step, not a model. Write a function that calls the model, "
+            "backward and the optimiser, and compile that."
+        )
+    if not callable(step):
+        raise TypeError(f"compile takes a function, not {type(step).__name__}")
+    return CompiledStep(step)
+
+
+class _Replayer:
+    def __init__(self, warn: bool) -> None:
+        self.recordings: list[Recording] = []  # the last one used comes first
+        self.replays, self.is_running = 0, False
+        self.reason: str | None = None
+        self._arena = Arena()
+        self._hopeless: set[Hashable] = set()  # the outlines of calls that met a lasting obstacle
+        self._calls = self._paid_until = 0
+        self._warns = warn
+
+    def call(self, step: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        self._calls += 1
+        form, inputs = outline((args, kwargs) if kwargs else args)
+        for number, recording in enumerate(self.recordings):
+            if recording.form == form and recording.surroundings.hold():
+                if number:
+                    self.recordings.insert(0, self.recordings.pop(number))
+                self.replays += 1
+                return recording.replay(inputs)
+        if form in self._hopeless:
+            return step(*args, **kwargs)
+        self._paid_until = max(self._paid_until, self._calls)
+        if self._paid_until - self._calls > (_MOST_RECORDINGS - 1) * _CALLS_PER_RECORDING:
+            self._warn(step, self._why_so_many(form))
+            return step(*args, **kwargs)
+
+        self._paid_until += _CALLS_PER_RECORDING
+        result, outcome = record(step, args, kwargs, self._arena)
+        self._last_attempt = outcome
+        if isinstance(outcome, Recording):
+            self.recordings = [outcome, *self.recordings][:_MOST_RECORDINGS]
+        elif outcome.is_lasting:
+            self._hopeless.add(form)
+            self._warn(step, outcome.action)
+        return result
+
+    def _why_so_many(self, form: Outline) -> str:
+        if isinstance(self._last_attempt, Obstacle):
+            return self._last_attempt.action
+        for recording in self.recordings:
+            if recording.form == form:
+                return (
+                    f"depends on {first_change(recording.surroundings.facts)}, which keeps changing"
+                )
+        return "keeps getting other shapes, numbers or objects. Pass a number as a tensor"
+
+    def _warn(self, step: Callable[..., Any], action: str) -> None:
+        self.reason = f"it {action}"
+        if self._warns:
+            self._warns = False
+            name = getattr(step, "__name__", "the step")
+            warnings.warn(f"{name} runs eagerly, since {self.reason}.", EagerWarning, stacklevel=4)
+
+
+class _PerThread(threading.local):
+    def __init__(self, warn: bool) -> None:
+        self.replayer = _Replayer(warn)

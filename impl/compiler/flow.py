@@ -1,0 +1,50 @@
+"""How arrays pass between the calls of a tape. An array's identity is its name."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from impl.backend.dispatch import Array, Call
+
+
+def results_of(call: Call) -> list[Any]:
+    """The arrays that it has made, or made views of."""
+    results = call.result if isinstance(call.result, tuple) else (call.result,)
+    given = set(map(id, call.args))
+    return [x for x in results if isinstance(x, np.ndarray | np.floating) and id(x) not in given]
+
+
+def arrays_in(args: Iterable[Any]) -> list[Array]:
+    return [each for each in args if isinstance(each, np.ndarray)]
+
+
+def viewed_by(call: Call) -> Array | None:
+    """The argument whose memory its result shows, if it does nothing else."""
+    if isinstance(call.result, np.ndarray):
+        for arg in arrays_in(call.args):
+            if np.may_share_memory(arg, call.result):
+                return None if arg is call.result and is_given_out(call) else arg
+    return None
+
+
+def is_given_out(call: Call) -> bool:
+    names = parameter_names(call)
+    return names[-1:] == ("out",) and len(call.args) == len(names)
+
+
+def can_take_out(call: Call) -> bool:
+    """Where a kernel has several results, `out` is a tuple."""
+    names = parameter_names(call)
+    has_room = names[-1:] == ("out",) and len(call.args) == len(names) - 1
+    return has_room and all(each.flags.c_contiguous for each in results_of(call))
+
+
+def parameter_names(call: Call) -> tuple[str, ...]:
+    code = getattr(call.kernel, "__code__", None)
+    return code.co_varnames[: code.co_argcount] if code else ()
+
+
+def use_counts(calls: Sequence[Call], kept: Iterable[Array]) -> Counter[int]:
+    return Counter([*(id(arg) for call in calls for arg in call.args), *map(id, kept)])

@@ -1,0 +1,91 @@
+"""What a function's code mentions, and whose code a value is."""
+
+import dis
+import enum
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Path = tuple[str, ...]  # a name, and the attributes that are taken of it straight away
+
+_PURE_PACKAGES = {
+    *("_functools", "_operator", "abc", "builtins", "collections", "contextlib", "dataclasses"),
+    *("enum", "functools", "itertools", "math", "numbers", "operator", "types", "typing"),
+    *("impl", "warnings"),
+}
+_IMPURE_PACKAGES = {*sys.stdlib_module_names, "numpy", "torch"} - _PURE_PACKAGES
+_IMPURE_BUILTINS = {"breakpoint", "eval", "exec", "globals", "input", "open", "print"}
+_IMPURE_PARTS = ("impl.data", "impl.serialization", "impl.train")
+_MAKING_UP_NAMES = {"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter"}
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()  # its code has to be followed
+    TRUSTED = enum.auto()  # it depends on its arguments alone, or tells the recorder
+    IMPURE = enum.auto()  # it may have effects, or state of its own
+
+
+class Mentions(NamedTuple):
+    globals: set[Path]
+    free: set[Path]  # variables of the functions around it
+    attributes: set[str]  # with "*" if it can make up others
+    imports: set[str]
+
+
+def origin(value: Any) -> Origin:
+    """Of a Python module, a class or a function."""
+    if isinstance(value, np.ufunc):
+        return Origin.TRUSTED
+    if isinstance(value, types.ModuleType):
+        module = value.__name__
+    elif isinstance(value, types.FunctionType):  # `functools.wraps` overwrites its `__module__`
+        module = value.__globals__.get("__name__", "")
+    else:
+        owner = getattr(value, "__objclass__", None) or type(getattr(value, "__self__", None))
+        module = getattr(value, "__module__", None) or owner.__module__
+    package = module.partition(".")[0]
+    if module == "builtins" and value.__name__ in _IMPURE_BUILTINS:
+        return Origin.IMPURE
+    if package in _IMPURE_PACKAGES or module.startswith(_IMPURE_PARTS):
+        return Origin.IMPURE
+    return Origin.TRUSTED if package in _PURE_PACKAGES else Origin.USER
+
+
+@functools.lru_cache(1024)
+def mentions(code: types.CodeType) -> Mentions:
+    """With those of the functions and comprehensions inside it."""
+    found = Mentions(set(), set(), set(), set())
+    for each in _with_inner(code):
+        steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+        for number, step in enumerate(steps):
+            if step.opname.endswith("_GLOBAL"):
+                found.globals.add(_path(steps[number:]))
+            elif step.opname.endswith("_DEREF") and step.argval in code.co_freevars:
+                found.free.add(_path(steps[number:]))
+            elif step.opname.endswith(("_ATTR", "_METHOD")):
+                found.attributes.add(step.argval)
+            elif step.opname == "IMPORT_NAME":
+                found.imports.add(step.argval)
+        if _MAKING_UP_NAMES.intersection(each.co_names):
+            found.attributes.add("*")
+    return found
+
+
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner(constant)
+
+
+def _path(steps: list[dis.Instruction]) -> Path:
+    path = [steps[0].argval]
+    for step in steps[1:]:
+        if step.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            break
+        path.append(step.argval)
+    return tuple(path)

@@ -1,0 +1,92 @@
+"""A step's arguments and results: tensors and plain values, in tuples, lists and dicts."""
+
+import enum
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from impl import devices, dtypes
+from impl.autograd.tensor import Tensor
+
+Outline: TypeAlias = Hashable
+
+_PLAIN = (
+    *(types.NoneType, types.EllipsisType, int, float, complex, str, bytes, range, enum.Enum),
+    *(np.generic, np.dtype, dtypes.dtype, devices.device),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Object:
+    """Equal only to that of the very same object, which it keeps alive."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Object) and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it cannot change, and any equal value of its type does as well."""
+    return isinstance(value, _PLAIN) or (isinstance(value, tuple) and all(map(is_plain, value)))
+
+
+def outline(arguments: Iterable[Any]) -> tuple[Outline, list[Tensor]]:
+    """All that a recording depends on in some arguments, and the tensors that are its inputs.
+
+    A tensor that requires grad is no input: like a model, it is one particular object.
+    """
+    inputs: list[Tensor] = []
+    form = _outline(arguments, inputs)
+    if len(set(inputs)) < len(inputs):
+        ids = list(map(id, inputs))
+        form = form, *map(ids.index, ids)
+    return form, inputs
+
+
+def _outline(values: Iterable[Any], inputs: list[Tensor]) -> Outline:
+    parts: list[Any] = []
+    for value in values:
+        if isinstance(value, Tensor) and not value._requires_grad:
+            inputs.append(value)
+            array = value._array
+            parts += array.dtype, array.shape, array.strides
+        elif isinstance(value, _PLAIN):
+            parts += type(value), value or repr(value)  # -0.0 is not 0.0
+        elif _is_sequence(value):
+            parts += type(value), _outline(value, inputs)
+        elif type(value) is dict:
+            parts += dict, tuple(value), _outline(value.values(), inputs)
+        else:
+            parts.append(_Object(value))
+    return tuple(parts)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if _is_sequence(value) or type(value) is dict:
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from leaves(each)
+    else:
+        yield value
+
+
+def rebuilder(value: Any) -> Callable[[Iterator[Any]], Any]:
+    """A function that makes the same nesting of other leaves."""
+    kind = type(value)
+    if kind is dict:
+        named = {key: rebuilder(each) for key, each in value.items()}
+        return lambda new: {key: part(new) for key, part in named.items()}
+    if _is_sequence(value):
+        make, parts = getattr(kind, "_make", kind), list(map(rebuilder, value))
+        return lambda new: make([part(new) for part in parts])
+    return next
+
+
+def _is_sequence(value: Any) -> bool:
+    return type(value) is list or isinstance(value, tuple)

@@ -1,0 +1,101 @@
+"""Compiled steps on several ranks."""
+
+import itertools
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import impl
+import impl.distributed as dist
+from impl import nn
+from impl.compiler import EagerWarning
+from impl.data.samples import Tensors
+from impl.distributed.transports import heaps
+from impl.parallel import DistributedDataParallel, data_parallel
+from impl.parallel.shards import data_parallel as strategy_for
+from impl.parallel.strategy import Objective, accuracy
+from tests.impl.train import small
+
+
+@pytest.mark.parametrize(
+    ("transport", "variant"),
+    [*itertools.product(["shm", "tcp"], ["plain", "overlap"]), ("shm", "shards"), ("dask", "sync")],
+)
+def test_a_strategy_replays_with_the_eager_bits(on_ranks, transport, variant):
+    def trained(compile):
+        impl.manual_seed(0)
+        norm = nn.SyncBatchNorm if variant == "sync" else nn.BatchNorm1d
+        model = nn.Sequential(nn.Linear(6, 9), norm(9), nn.ReLU(), nn.Dropout(), nn.Linear(9, 3))
+        samples = Tensors(impl.randn(40, 6), impl.randint(3, (40,)))
+        parts = (
+            model,
+            impl.optim.Adam(model.parameters()),
+            Objective(nn.CrossEntropyLoss(), {"a": accuracy}),
+        )
+        with mock.patch.multiple(
+            data_parallel, spans_hosts=lambda _: variant == "overlap", _OVERLAPPED_BUCKET_MB=0
+        ):
+            strategy = strategy_for(
+                *parts, 4 * (variant == "shards"), allow_unused=True, compile=compile
+            )
+        before = dist.ledger()["all_reduce"]
+        sums = [strategy.train_step(samples, np.arange(n, n + 14)).tolist() for n in range(8)]
+        spent = dist.ledger()["all_reduce"] - before
+        weights = [each.tolist() for each in model.state_dict().values()]
+        return (sums, weights, spent.calls, spent.sent_bytes), compile and strategy.compiled.replays
+
+    for (eager, _), (replayed, replays) in on_ranks(
+        3, lambda rank: (trained(False), trained(True)), transport=transport
+    ):
+        assert replayed == eager
+        assert replays >= 5
+
+
+@pytest.mark.parametrize("full", [(), (1,), (0, 1, 2)])
+def test_on_shm_gradients_lie_in_shared_memory_unless_a_heap_is_full(on_ranks, full):
+    def work(rank):
+        layer = nn.Linear(600, 500, bias=False)  # more than one slot holds
+        replica, grads = DistributedDataParallel(layer), []
+        with mock.patch.object(heaps, "HEAP_BYTES", 0 if rank in full else heaps.HEAP_BYTES):
+            for number in range(2):
+                layer.zero_grad()
+                before = dist.ledger()["all_reduce"].sent_bytes
+                replica(impl.arange(600.0) * rank + number).sum().backward()
+                grads.append(layer.weight.grad)
+        flat = replica._reducer._buckets[0].flat
+        is_shared = bool(replica.process_group._direct.heap.offset_of(flat[:]))
+        return grads, is_shared, dist.ledger()["all_reduce"].sent_bytes - before
+
+    for rank, (grads, is_shared, sent) in enumerate(on_ranks(3, work, transport="shm")):
+        assert is_shared == (rank not in full)
+        assert sent == pytest.approx(2 * 2 / 3 * 1_200_000, abs=16)
+        for number, grad in enumerate(grads):
+            assert grad.equal((impl.arange(600.0) + number).expand(500, 600))
+
+
+def test_a_heap_gives_the_room_of_a_dropped_array_to_the_next(on_ranks):
+    def work(rank):
+        heap, third = dist.new_group()._direct.heap, heaps.HEAP_BYTES // 3 - 8192
+        arrays = [heap.allocate(third, np.dtype("u1")) for _ in range(4)]
+        assert arrays[3] is None
+        offset, arrays[1] = heap.offset_of(arrays[1][:]), None
+        return offset == heap.offset_of(heap.allocate(5, np.dtype("f"))[:]) > 0
+
+    def with_small_heaps(rank):
+        with mock.patch.object(heaps, "HEAP_BYTES", 1 << 20):
+            return work(rank)
+
+    assert on_ranks(2, with_small_heaps, transport="shm") == [True, True]
+
+
+def test_the_trainer_compiles_by_default_and_says_when_it_cannot(recwarn):
+    class Branch(nn.Identity):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    assert small.bits(small.trained(2)) == small.bits(small.trained(2, compile=False))
+    small.trained(model=small.network(Branch), compile=False)
+    assert not recwarn
+    with pytest.warns(EagerWarning, match="since it reads a tensor's value. Give compile=False"):
+        small.trained(2, model=small.network(Branch))
