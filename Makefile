@@ -1,8 +1,11 @@
 PYTHON ?= python3
+BASE ?= HEAD~1
+NEW ?= HEAD
+FACTOR ?= 1.2
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: sweep test lint bench bench-gloo soak faults
+.PHONY: sweep test lint bench bench-compare bench-peers bench-gloo soak faults
 
 sweep: .venv/installed
 	$(BIN)/python -m harness.run experiments/dp_sweep.yaml
@@ -19,7 +22,15 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/asv machine --yes
-	$(BIN)/asv run --environment existing:$(BIN)/python --set-commit-hash $$(git rev-parse HEAD)
+	$(BIN)/asv run $(ASV_FLAGS) --environment existing:$(BIN)/python --set-commit-hash $$(git rev-parse HEAD)
+
+# Builds both commits, and fails if a benchmark is worse on NEW by more than FACTOR.
+bench-compare: .venv/installed-dev
+	$(BIN)/asv machine --yes
+	$(BIN)/asv continuous --interleave-rounds --factor $(FACTOR) $(ASV_FLAGS) $(BASE) $(NEW)
+
+bench-peers: .venv/installed-peers
+	$(BIN)/python -m benchmarks.peers
 
 bench-gloo: .venv/installed
 	$(BIN)/python -m benchmarks.against_gloo
@@ -35,6 +46,6 @@ faults: .venv/installed
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev]'
+.venv/installed-%: .venv/installed
+	$(INSTALL) --editable '.[$*]'
 	touch $@

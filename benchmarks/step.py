@@ -1,32 +1,33 @@
-"""One eager training step of a built-in model, on one thread."""
+"""One training step on one thread, eager and compiled."""
 
+from dataclasses import replace
+
+import numpy as np
 from threadpoolctl import threadpool_limits
 
-import impl
-from impl import models, nn
-from impl.data.bundled import load_mnist
+import impl.backend.cpu  # noqa: F401  (once, before asv forks)
+from benchmarks.workloads import WORKLOADS, our_step
 
 
 class Step:
-    params = (("mlp", "cnn"), (8, 64, 256, 1024))
-    param_names = ("model", "batch_size")
+    params = (
+        ("mlp:8", "mlp:64", "mlp:1024", "cnn:8", "cnn:256", "wide:64", "transformer:32"),
+        ("eager", "compiled"),
+    )
+    param_names = ("model:batch_size", "mode")
 
-    def setup(self, model: str, batch_size: int) -> None:
+    def setup(self, cell: str, mode: str) -> None:
         self.limits = threadpool_limits(1)
-        data = load_mnist()
-        self.inputs = impl.from_numpy(data.standardise(data.train.inputs[:batch_size]))
-        self.labels = impl.from_numpy(data.train.labels[:batch_size])
-        impl.manual_seed(0)
-        options = {"hidden": (128, 64)} if model == "mlp" else {}
-        self.model = getattr(models, model)(data.input_shape, data.num_classes, **options)
+        name, size = cell.split(":")
+        workload, self.rows = WORKLOADS[name], np.arange(int(size))
         # A rate of zero does the same arithmetic, and keeps every timed step alike.
-        self.optimizer = impl.optim.SGD(self.model.parameters(), lr=0, momentum=0.9)
-        self.time_step(model, batch_size)
+        still = replace(workload, options=workload.options | {"lr": 0})
+        self.step = our_step(still, compile=mode == "compiled")
+        for _ in range(3):
+            self.step(self.rows)
 
-    def teardown(self, model: str, batch_size: int) -> None:
+    def teardown(self, cell: str, mode: str) -> None:
         self.limits.restore_original_limits()
 
-    def time_step(self, model: str, batch_size: int) -> None:
-        self.optimizer.zero_grad()
-        nn.functional.cross_entropy(self.model(self.inputs), self.labels).backward()
-        self.optimizer.step()
+    def time_step(self, cell: str, mode: str) -> None:
+        self.step(self.rows)

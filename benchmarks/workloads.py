@@ -1,8 +1,7 @@
 """The models that steps are timed on, and our own step on them."""
 
 import functools
-import runpy
-import tempfile
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,12 +39,11 @@ def _digits() -> tuple[Array, Array]:
 
 def _transformer(fw: ModuleType, models: ModuleType) -> Any:
     """That of the example, scored at its last position."""
-    source = _TRANSFORMER.read_text().replace("impl", fw.__name__)
-    with tempfile.TemporaryDirectory() as folder:
-        (copy := Path(folder, _TRANSFORMER.name)).write_text(source)
-        whole = runpy.run_path(str(copy))["Transformer"]
+    name = f"transformer_in_{fw.__name__}"
+    example = sys.modules[name] = ModuleType(name)  # where `torch.compile` looks for it
+    exec(_TRANSFORMER.read_text().replace("impl", fw.__name__), vars(example))
 
-    class Last(whole):
+    class Last(example.Transformer):
         def forward(self, text: Any) -> Any:
             return super().forward(text)[:, -1]
 

@@ -10,6 +10,7 @@ from harness.workers import Workers
 from impl.distributed.errors import WorkerLostError
 from impl.distributed.launcher.watch import Supervisor
 from impl.train.recovery import surviving
+from impl.train.state import seconds_spent
 
 
 class Attempts:
@@ -23,7 +24,7 @@ class Attempts:
         self._checkpoint = folder.newest_checkpoint()
         self.is_resumed = self._checkpoint is not None
         self.restarts = int(self.is_resumed)
-        self.earlier_s = _seconds(self._checkpoint) if self._checkpoint else 0.0
+        self.earlier_s = seconds_spent(self._checkpoint) if self._checkpoint else 0.0
 
     def train(self) -> list[training.RankResult]:
         return surviving(self._attempt, self._steps, self._on_loss)
@@ -49,9 +50,3 @@ class Attempts:
     def _on_loss(self, error: WorkerLostError) -> None:
         self.restarts += 1
         self._progress.worker_lost(error)
-
-
-def _seconds(checkpoint: dict[str, Any]) -> float:
-    """Of the training and evaluation behind it."""
-    finished = [epoch[part] for epoch in checkpoint["history"] for part in ("train", "validation")]
-    return float(sum(tally["seconds"] for tally in (*finished, checkpoint["tally"])))

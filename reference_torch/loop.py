@@ -1,6 +1,7 @@
 """One rank's DDP training loop, over tensors held in memory."""
 
 import copy
+import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class Replica:
         self._forward = _ddp(model) if self.world_size > 1 else model
         self._loss: Callable[[nn.Module, Tensor, Tensor], Tensor] = _loss
         if compile:
+            logging.getLogger("torch._dynamo").setLevel(logging.ERROR)  # it remarks on DDP's code
             torch.compiler.reset()  # or an earlier run's versions would count towards its limit
             self._loss = torch.compile(_loss, dynamic=False)
 

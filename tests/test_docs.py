@@ -39,7 +39,7 @@ def test_the_example_experiment_is_valid(tmp_path):
 
 def test_every_public_name_setting_and_column_is_documented():
     modules = [impl, impl.autograd, impl.nn, impl.nn.functional, impl.optim, impl.data]
-    modules += [impl.cuda, impl.nn.init, impl.nn.utils, impl.optim.lr_scheduler]
+    modules += [impl.compiler, impl.cuda, impl.nn.init, impl.nn.utils, impl.optim.lr_scheduler]
     names = [
         name
         for each in (*modules, impl.distributed, impl.parallel, impl.train)

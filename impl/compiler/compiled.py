@@ -18,7 +18,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_RECORDINGS = 12  # that are kept, and that may be made in a row
-_CALLS_PER_RECORDING = 50  # in the long run, so that a step that keeps changing loses little
+_CALLS_PER_RECORDING = 100  # in the long run, so that a step that keeps changing loses little
 
 
 class EagerWarning(UserWarning):

@@ -4,7 +4,6 @@
 ufunc such as `np.add`. The formulas are the bytes sent, for W ranks and an array of N bytes.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -20,12 +19,22 @@ _RING_FROM_BYTES = {"shm": 256 << 10, "tcp": 256 << 10, "dask": 8 << 20}
 _HUB_UP_TO_RANKS = 4  # where a tree has more hops, and saves its root one message at most
 
 
+def span(size: int, rank: int, ranks: int) -> slice:
+    """The part of an array that this rank combines."""
+    return slice(size * rank // ranks, size * (rank + 1) // ranks)
+
+
+def rounds(exchange: Exchange) -> list[tuple[int, int]]:
+    """Whom a rank sends to and receives from, so that in the end all pairs have met."""
+    rank, ranks = exchange.rank, exchange.world_size
+    return [((rank + step) % ranks, (rank - step) % ranks) for step in range(1, ranks)]
+
+
 def ring(exchange: Exchange, array: Array, combine: np.ufunc) -> None:
     """Slices go round twice: to be combined, then to be copied. Each rank sends 2N(W - 1)/W."""
     rank, ranks = exchange.rank, exchange.world_size
     right, left = (rank + 1) % ranks, (rank - 1) % ranks
-    bounds = [len(array) * each // ranks for each in range(ranks + 1)]
-    slices = [array[start:stop] for start, stop in itertools.pairwise(bounds)]
+    slices = [array[span(len(array), each, ranks)] for each in range(ranks)]
     for step in range(ranks - 1):
         outgoing, mine = slices[rank - step], slices[left - step]
         combine(mine, exchange.send_receive(right, outgoing, left, np.empty_like(mine)), out=mine)

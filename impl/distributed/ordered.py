@@ -1,6 +1,5 @@
 """An all-reduce whose rounding does not depend on which rank holds which part."""
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from impl.autograd.tensor import Tensor
 from impl.backend import dispatch
+from impl.distributed.algorithms import rounds, span
 from impl.distributed.exchange import Exchange
 from impl.distributed.groups import require_member
 from impl.distributed.operands import form_of
@@ -28,16 +28,14 @@ def _route(counts: Sequence[int], exchange: Exchange, inputs: Arrays, outputs: A
     """Each rank collects and adds one slice of every row, and then hands its sum round."""
     (rows,), (total,) = inputs, outputs
     rank, ranks = exchange.rank, exchange.world_size
-    bounds = [len(total) * each // ranks for each in range(ranks + 1)]
-    spans = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
-    rounds = [((rank + step) % ranks, (rank - step) % ranks) for step in range(1, ranks)]
+    spans = [span(len(total), each, ranks) for each in range(ranks)]
     mine, by_rank = total[spans[rank]], {rank: rows[:, spans[rank]]}
-    for to, source in rounds:
+    for to, source in rounds(exchange):
         theirs = np.empty_like(mine, shape=(counts[source], len(mine)))
         by_rank[source] = exchange.send_receive(to, rows[:, spans[to]], source, theirs)
 
     mine[:], *others = (row for each in range(ranks) for row in by_rank[each])
     for row in others:
         mine += row
-    for to, source in rounds:
+    for to, source in rounds(exchange):
         exchange.send_receive(to, mine, source, total[spans[source]])

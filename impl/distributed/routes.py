@@ -10,6 +10,7 @@ import numpy as np
 
 from impl.backend import Array
 from impl.distributed import algorithms
+from impl.distributed.algorithms import rounds
 from impl.distributed.exchange import Exchange
 from impl.distributed.reduction import UFUNCS, ReduceOp, reduce_into
 
@@ -60,9 +61,7 @@ def reduce_scatter(exchange: Exchange, inputs: Arrays, outputs: Arrays, op: Redu
 
 
 def all_to_all(exchange: Exchange, inputs: Arrays, outputs: Arrays) -> None:
-    """In round k, each rank sends to the one k places on. Each pair has a shape of its own."""
-    rank, ranks = exchange.rank, exchange.world_size
-    outputs[rank][...] = inputs[rank]
-    for distance in range(1, ranks):
-        to, source = (rank + distance) % ranks, (rank - distance) % ranks
+    """Each pair has a shape of its own."""
+    outputs[exchange.rank][...] = inputs[exchange.rank]
+    for to, source in rounds(exchange):
         exchange._trade(to, inputs[to], source, outputs[source])

@@ -11,7 +11,7 @@ from impl.distributed.launcher.packing import PackingError, pack
 from impl.train.arguments import whole
 from impl.train.callbacks import Callback
 from impl.train.checkpoints import Checkpoints
-from impl.train.state import TrainState
+from impl.train.state import TrainState, modes_kept
 
 if TYPE_CHECKING:
     from impl.train.trainer import Trainer
@@ -81,13 +81,8 @@ class Fit:
 
     def _fingerprint(self) -> bytes:
         """Of all that a callback might change. Modes are left out, since the loop sets them."""
-        modes = [(module, module.training) for module in self._state.model.modules()]
-        try:
-            for module, _ in modes:
+        with modes_kept(self._state.model), suppress(PackingError):
+            for module in self._state.model.modules():
                 module.training = True
-            with suppress(PackingError):
-                return hashlib.sha256(pack((self._state, self._trainer.loss_fn))).digest()
-            return b"in this process, where the rank sees every change"
-        finally:
-            for module, mode in modes:
-                module.training = mode
+            return hashlib.sha256(pack((self._state, self._trainer.loss_fn))).digest()
+        return b"in this process, where the rank sees every change"

@@ -1,7 +1,8 @@
 """All that training needs to go on from where it is, on any number of ranks."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,23 @@ from impl import nn, optim
 from impl.train.tally import Tally
 
 PLACE = ("seed", "epoch", "step", "steps", "order")
+
+
+@contextmanager
+def modes_kept(model: nn.Module) -> Iterator[None]:
+    """After the block, each module is in the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
+def seconds_spent(saved: Mapping[str, Any]) -> float:
+    """On the training and evaluation behind a saved state."""
+    finished = [epoch[part] for epoch in saved["history"] for part in ("train", "validation")]
+    return float(sum(tally["seconds"] for tally in (*finished, saved["tally"]) if tally))
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from impl.distributed.launcher.packing import PackingError, copies, pack
 from impl.distributed.launcher.threads import run_on_threads
 from impl.distributed.launcher.watch import Supervisor
 from impl.train.ranks import Kit
+from impl.train.state import modes_kept
 
 if TYPE_CHECKING:
     from impl.distributed.launcher.pool import Pool
@@ -105,12 +106,8 @@ class Team:
 
     def run_here(self, task: Task[R]) -> R:
         """As one rank, on the caller's own objects."""
-        modes = [(module, module.training) for module in task.kit.state.model.modules()]
-        try:
+        with modes_kept(task.kit.state.model):
             return self._run_on([task.kit], task)
-        finally:
-            for module, mode in modes:
-                module.training = mode
 
     def leave_cluster(self) -> None:
         """From now on, one worker means this process."""

@@ -6,11 +6,12 @@ run. So the calls are written out as one LLVM function, with their arguments as 
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
 
 from impl.backend.dispatch import Array
@@ -32,14 +33,20 @@ class Joined:
 
     def __init__(self, launches: Sequence[Launch], variables: Sequence[Array]) -> None:
         self._launches, self._variables = launches, variables  # which keeps the memory alive
+
+    @functools.cached_property
+    def _run(self) -> Callable[[tuple[Array, ...]], int]:
+        """Made on first use, since that takes 15 ms and many a recording is never replayed."""
         module = ir.Module()
-        function = ir.Function(module, ir.FunctionType(_STATUS, [_WORD]), "joined")
-        self._write(function)
+        self._write(ir.Function(module, ir.FunctionType(_STATUS, [_WORD]), "joined"))
         machine = binding.Target.from_default_triple().create_target_machine(opt=0, jit=True)
-        self._engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
-        self._engine.finalize_object()
-        address = self._engine.get_function_address("joined")
-        self._run = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)(address)
+        with global_compiler_lock:  # LLVM is not safe for threads
+            self._engine = binding.create_mcjit_compiler(
+                binding.parse_assembly(str(module)), machine
+            )
+            self._engine.finalize_object()
+            address = self._engine.get_function_address("joined")
+        return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.py_object)(address)
 
     def __call__(self, *arrays: Array) -> None:
         if failed := self._run(arrays):

@@ -19,7 +19,7 @@ from impl.distributed.launcher import rpc
 from impl.distributed.launcher.actor import RankActor
 from impl.distributed.launcher.job import Plan
 from impl.distributed.launcher.messages import Blame, Failure, Message, Returned
-from impl.distributed.launcher.packing import pack
+from impl.distributed.launcher.packing import PackingError, pack, unpack
 from impl.distributed.launcher.watch import Supervisor, Watch
 
 _RELEASE_S = 2
@@ -43,17 +43,8 @@ class Crew:
         """Whether all the workers were there and free. Their tasks may hold us up for `seconds`."""
         deadline = time.monotonic() + seconds
         for actor, creation in zip(self._actors, self._creations, strict=True):
-            error = None
-            while not (error or creation.done()):
-                with suppress(TimeoutError):
-                    creation.exception(_LOOK_S)
-                    break
-                if actor.worker not in self._client.nthreads():  # Dask would wait for its return
-                    return False
-                if time.monotonic() > deadline:
-                    error = f"it did not answer, or had no free thread, for {seconds:g} s"
-            if error := error or creation.exception():
-                raise DistributedError(f"the worker at {actor.worker} cannot host a rank: {error}")
+            if not self._is_created(actor.worker, creation, deadline, seconds):
+                return False
         # In one order, or two jobs that each got half would both give way.
         order = sorted(range(len(self._actors)), key=self._actors.__getitem__)
         return all(self.ask([r], "claim", self._actors[r].key, _holder())[0] for r in order)
@@ -109,6 +100,20 @@ class Crew:
         finally:
             self.is_idle = watch.all_ended
 
+    def _is_created(self, worker: str, creation: Any, deadline: float, seconds: float) -> bool:
+        """Wait for an actor. False if its worker has left, whose return Dask would wait for."""
+        while True:
+            with suppress(TimeoutError):
+                if not (error := creation.exception(_LOOK_S)):
+                    return True
+                break
+            if worker not in self._client.nthreads():
+                return False
+            if time.monotonic() > deadline:
+                error = f"it did not answer, or had no free thread, for {seconds:g} s"
+                break
+        raise DistributedError(f"the worker at {worker} cannot host a rank: {error}")
+
     def _call(self, rank: int, method: str, *args: Any) -> futures.Future[Any]:
         call = self._actors[rank].call(self._client, method, *args)
         return self._track(rpc.start(self._client, call))
@@ -142,9 +147,9 @@ class Crew:
 
 def _unpack(rank: int, packed: bytes) -> Message:
     try:
-        return pickle.loads(packed)
-    except Exception as error:
-        summary = f"Rank {rank} sent what cannot be unpickled: {error!r}"
+        return unpack(packed)
+    except PackingError as error:
+        summary = f"Rank {rank} sent what cannot be unpickled: {error.__cause__!r}"
         return Failure(rank, Blame.LOST, summary, error=UnsendableError)
 
 

@@ -133,5 +133,7 @@ def _start_local(count: int) -> Workers:
 
 def are_threads(workers: Workers) -> bool:
     """Whether some worker shares its process with another, or with the driver."""
+    if not workers.borrowed:
+        return False
     processes = [each.process for each in (Machine.here(), *workers.machines)]
-    return workers.borrowed and len(set(processes)) < len(processes)
+    return len(set(processes)) < len(processes)

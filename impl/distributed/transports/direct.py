@@ -8,6 +8,7 @@ import numpy as np
 from impl.backend import Array
 from impl.backend.cpu.jit import jit
 from impl.distributed import header
+from impl.distributed.algorithms import span
 from impl.distributed.exchange import Exchange
 from impl.distributed.reduction import ReduceOp, reduce_into
 from impl.distributed.transports.atomics import LINE, arrive, load
@@ -64,8 +65,8 @@ class Direct:
             exchange._check(exchange._ranks[peer], bytes(self._headers[peer]))
 
         offsets = self._offsets.tolist()
-        start, stop = len(array) * rank // ranks, len(array) * (rank + 1) // ranks
         if all(offsets):
+            start, stop, _ = span(len(array), rank, ranks).indices(len(array))
             _average_in_place(self._memory.view(array.dtype), self._offsets, start, stop)
             self._barrier(exchange)
             exchange._sent_bytes += 2 * (ranks - 1) * (stop - start) * array.itemsize
@@ -85,24 +86,22 @@ class Direct:
             if offset:
                 self._fill_slot(exchange, piece)
                 self._barrier(exchange)
-            size = len(piece)
-            start, stop = size * rank // ranks, size * (rank + 1) // ranks
-            parts = [slots[each, start:stop] for each in range(ranks)]
-            parts[rank] = piece[start:stop]
-            reduce_into(result[start:stop], parts, op)
+            size, mine = len(piece), span(len(piece), rank, ranks)
+            parts = [slots[each, mine] for each in range(ranks)]
+            parts[rank] = piece[mine]
+            reduce_into(result[mine], parts, op)
             self._barrier(exchange)
             piece[:] = result[:size]
             # What this rank read of its peers' writing: their parts of its slice, and their slices.
-            own = stop - start
+            own = mine.stop - mine.start
             exchange._sent_bytes += ((ranks - 1) * own + size - own) * piece.itemsize
 
     def _fill_slot(self, exchange: Exchange, array: Array) -> None:
         """With as much as fits, apart from the slice that only this rank reads."""
-        rank, ranks = exchange.rank, exchange.world_size
-        slot = self._slots[rank].view(array.dtype)
+        slot = self._slots[exchange.rank].view(array.dtype)
         size = min(len(array), len(slot))
-        start, stop = size * rank // ranks, size * (rank + 1) // ranks
-        slot[:start], slot[stop:size] = array[:start], array[stop:size]
+        mine = span(size, exchange.rank, exchange.world_size)
+        slot[: mine.start], slot[mine.stop : size] = array[: mine.start], array[mine.stop : size]
 
     def _barrier(self, exchange: Exchange) -> None:
         arrivals, count, ranks = self._arrivals, self._barriers + 1, exchange._ranks

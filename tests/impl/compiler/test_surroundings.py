@@ -196,5 +196,5 @@ def test_a_number_that_keeps_changing_warns_once_and_is_replayed_once_it_settles
     with pytest.warns(EagerWarning, match="Pass a number as a tensor") as caught:
         assert [step(impl.ones(()), n).item() for n in range(30)] == list(range(30))
     assert [each.filename for each in caught] == [__file__]
-    assert {step(impl.ones(()), -1).item() for _ in range(60)} == {-1}
+    assert {step(impl.ones(()), -1).item() for _ in range(110)} == {-1}
     assert step.replays > 0

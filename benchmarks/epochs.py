@@ -1,0 +1,75 @@
+"""Whole epochs of `mlp` on MNIST under `Trainer`, by the ranks' own clocks."""
+
+import statistics
+
+import numpy as np
+import psutil
+
+import impl
+from benchmarks.workloads import WORKLOADS, our_model, our_step
+from impl import nn
+from impl.train import Callback, Trainer
+
+MLP = WORKLOADS["mlp"]
+
+
+def _trainer(workers: int) -> Trainer:
+    model = our_model(MLP)
+    optimizer = impl.optim.SGD(model.parameters(), **MLP.options)
+    return Trainer(model, optimizer, nn.CrossEntropyLoss(), workers, metrics=[])
+
+
+def _epoch_seconds(trainer: Trainer, batch_size: int, samples: int | None = None) -> float:
+    """The faster of two, since the first also records the step."""
+    data = tuple(each[:samples] for each in MLP.data())
+    return min(each["epoch_time_s"] for each in trainer.fit(data, 2, batch_size).epochs[-2:])
+
+
+class Epoch:
+    params = ((1, 2), (8, 64, 256, 1024))
+    param_names = ("workers", "batch_size")
+    unit = "seconds"
+
+    def setup_cache(self) -> dict[tuple[int, int], float]:
+        seconds = {}
+        for workers in self.params[0]:
+            with _trainer(workers) as trainer:
+                seconds |= {(workers, x): _epoch_seconds(trainer, x) for x in self.params[1]}
+        return seconds
+
+    def track_epoch(self, seconds: dict[tuple[int, int], float], *cell: int) -> float:
+        return seconds[cell]
+
+
+class Growth:
+    def track_time_of_ten_times_the_samples(self) -> float:
+        with _trainer(1) as trainer:
+            pairs = (
+                _epoch_seconds(trainer, 100) / _epoch_seconds(trainer, 100, 6000) for _ in range(3)
+            )
+            return statistics.median(pairs)
+
+    track_time_of_ten_times_the_samples.unit = "times as long"
+
+    def track_memory_after_twenty_epochs(self) -> float:
+        resident = []
+
+        class Sample(Callback):
+            def on_epoch_end(self, trainer: Trainer) -> None:
+                resident.append(psutil.Process().memory_info().rss)
+
+        with _trainer(1) as trainer:
+            trainer.fit(tuple(each[:10_000] for each in MLP.data()), 20, 64, callbacks=[Sample()])
+        return resident[-1] / resident[1]
+
+    track_memory_after_twenty_epochs.unit = "times that after two"
+
+
+class Peak:
+    params = ("mlp", "cnn", "wide")
+    param_names = ("model",)
+
+    def peakmem_training(self, name: str) -> None:
+        step = our_step(WORKLOADS[name], compile=True)
+        for rows in np.arange(1024).reshape(4, -1):
+            step(rows)
