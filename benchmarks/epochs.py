@@ -30,15 +30,9 @@ class Epoch:
     param_names = ("workers", "batch_size")
     unit = "seconds"
 
-    def setup_cache(self) -> dict[tuple[int, int], float]:
-        seconds = {}
-        for workers in self.params[0]:
-            with _trainer(workers) as trainer:
-                seconds |= {(workers, x): _epoch_seconds(trainer, x) for x in self.params[1]}
-        return seconds
-
-    def track_epoch(self, seconds: dict[tuple[int, int], float], *cell: int) -> float:
-        return seconds[cell]
+    def track_epoch(self, workers: int, batch_size: int) -> float:
+        with _trainer(workers) as trainer:
+            return _epoch_seconds(trainer, batch_size)
 
 
 class Growth:

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-import impl.backend.cpu  # noqa: F401  (once, before asv forks)
 from benchmarks.workloads import WORKLOADS, our_step
 
 

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +97,7 @@ class ResultsWriter:
                 self.run_folder(run).forget()
             elif finished := self.run_folder(run).read():
                 self.records[run], self._epochs[run] = finished
+        self._written = {run: replace(record) for run, record in self.records.items()}
         if self.records:
             self.write_tables()
 
@@ -119,11 +120,14 @@ class ResultsWriter:
         self.update([run])
 
     def update(self, runs: Iterable[Run]) -> None:
-        """Write their records as they now are."""
-        for run in runs:
+        """Write those of their records that have changed."""
+        changed = [run for run in runs if self.records[run] != self._written.get(run)]
+        for run in changed:
+            self._written[run] = replace(self.records[run])
             if self.records[run].is_final:
                 self.run_folder(run).finish(self.records[run], self._epochs[run])
-        self.write_tables()
+        if changed:
+            self.write_tables()
 
     def write_tables(self) -> None:
         if not self._has_begun:

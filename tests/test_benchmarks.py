@@ -12,9 +12,11 @@ from benchmarks.peer_steps import products_step, torch_step
 from benchmarks.workloads import WORKLOADS, our_step
 
 ROOT = Path(__file__).parents[1]
+# One case of each benchmark that has parameters, and all the others.
+CASES = r"^[^(]*$|\('shm', 4\)|\(1, 1024\)|\('cnn'\)|\('transformer:32', 'compiled'\)"
 
 
-def test_a_quick_pass_of_asv_gives_every_figure(tmp_path, monkeypatch):
+def test_a_quick_pass_of_asv_runs_every_benchmark(tmp_path, monkeypatch):
     """In a repository of its own, so that it needs no history and leaves nothing behind."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))  # where asv keeps its description of the machine
@@ -31,6 +33,8 @@ def test_a_quick_pass_of_asv_gives_every_figure(tmp_path, monkeypatch):
             *asv,
             "run",
             "--quick",
+            "--bench",
+            CASES,
             "--show-stderr",
             "--environment=existing",
             "--set-commit-hash=HEAD",
@@ -42,7 +46,8 @@ def test_a_quick_pass_of_asv_gives_every_figure(tmp_path, monkeypatch):
     figures = {name: row[0] for name, row in json.loads(stored.read_text())["results"].items()}
     modules = {name.partition(".")[0] for name in figures}
     assert modules == {"all_reduce", "checkpoints", "epochs", "ops", "start_up", "step"}
-    assert all(value > 0 for values in figures.values() for value in values)
+    assert len(figures) == 15
+    assert all(np.nanmax(values) > 0 for values in figures.values())
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn"])

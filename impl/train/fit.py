@@ -39,6 +39,7 @@ class Fit:
         self._checkpoint_every, self.batch_size = checkpoint_every, batch_size
         self.pauses = [whole("a callback's every", each.every) for each in self._by_step]
         self.pauses += [checkpoint_every] if checkpoint_every else []
+        self.data_versions: dict[str, str] = {}  # found by the first leg, for the others
         self.is_stopped = self.is_leg_over = False
         self.remember()
 

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from impl.data.samples import Samples
@@ -40,6 +40,7 @@ class Task(Generic[R]):
     data: Mapping[str, Samples | None]  # by role. Workers keep it for as long as it is the same.
     args: Sequence[Any]
     supervisor: Supervisor
+    versions: dict[str, str] = field(default_factory=dict)  # of the data, once they are known
 
 
 class Team:
@@ -93,9 +94,12 @@ class Team:
         try:
             if self._pool is None:
                 return self._run_on(copies(task.kit, size), task)
+            for role, data in task.data.items():
+                if role not in task.versions:
+                    task.versions[role] = hashlib.sha256(pack(data)).hexdigest()
             shared = [
-                data and self._pool.share(role, data, hashlib.sha256(pack(data)).hexdigest())
-                for role, data in task.data.items()
+                x and self._pool.share(role, x, task.versions[role])
+                for role, x in task.data.items()
             ]
             args, timeout = (task.kit, *shared, *task.args), self._timeout
             return self._pool.run(

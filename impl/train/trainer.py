@@ -216,7 +216,9 @@ class Trainer:
         kit, args = self._kit(data["train"]), (course, self.monitor.interval)
         fit.is_leg_over = False
         fit.remember()
-        task = Task(ranks.train, kit, data, args, Supervisor(self._hear, fit.at_pause))
+        task = Task(
+            ranks.train, kit, data, args, Supervisor(self._hear, fit.at_pause), fit.data_versions
+        )
         try:
             self._run(task, lambda: fit.steps, fit.adopt_last_pause)
         except BaseException as error:
