@@ -10,6 +10,8 @@ from benchmarks.workloads import Step, Workload, our_model, our_step
 from impl import nn
 from impl.backend import Array
 from impl.backend.dispatch import taping
+from impl.compiler.buffers import Arena
+from impl.compiler.program import Program
 from reference_torch import models
 from reference_torch.loop import Replica, Samples, fused_optimizer
 
@@ -28,21 +30,17 @@ def torch_step(workload: Workload, compile: bool) -> Step:
 
 
 def products_step(workload: Workload, batch_size: int) -> Step:
-    """Only the matrix products and convolutions of our step, on operands that stay the same."""
+    """Only the matrix products and convolutions of our step, replayed on the same operands."""
     with taping() as tape:
         our_step(workload, compile=False)(np.arange(batch_size))
     calls = [
-        functools.partial(call.kernel, *call.args)
+        call
         for call in tape.calls
         if getattr(call.kernel, "__module__", "").endswith(("ops.products", "ops.convolution"))
         and "bias" not in call.kernel.__name__
     ]
-
-    def step(rows: Array) -> None:
-        for call in calls:
-            call()
-
-    return step
+    program = Program(calls, [], [], Arena())
+    return lambda rows: program.run()
 
 
 def jax_step(workload: Workload) -> Step | None:

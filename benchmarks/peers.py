@@ -4,6 +4,7 @@ python -m benchmarks.peers [MODEL:BATCH ...]
 """
 
 import ctypes
+import importlib.util
 import os
 import statistics
 import sys
@@ -23,6 +24,7 @@ PEERS = ("torch", "torch.compile", "jax.jit", "ours, eager", "products alone")
 ROUNDS = 15
 _TURN_S = 0.1
 _CHECKED_STEPS = 3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def main(cells: list[str]) -> None:
@@ -30,6 +32,9 @@ def main(cells: list[str]) -> None:
     print(
         f"Our speed as a multiple of each: the median of {ROUNDS} paired ratios, and their range."
     )
+    print("torch.compile covers the forward pass, the loss and backward. jax.jit covers all.")
+    if not importlib.util.find_spec("jax"):
+        print("jax is not installed. `make bench-peers` installs it.")
     print(f"\n| Model | Batch | Our step, µs | {' | '.join(PEERS)} |")
     print("|---" + "|--:" * (2 + len(PEERS)) + "|")
     for cell in cells:
@@ -50,8 +55,8 @@ def _settle_on_one_core() -> None:
     with suppress(AttributeError):  # not on Linux
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
         libc = ctypes.CDLL(None)
-        libc.mallopt(-1, 2**30)  # keep freed memory, as the harness's workers do
-        libc.mallopt(-3, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)  # keep freed memory, as the harness's workers do
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
     threadpool_limits(1)
 
 

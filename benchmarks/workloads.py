@@ -81,6 +81,9 @@ def our_step(workload: Workload, compile: bool) -> Step:
 
     def step(rows: Array) -> float:
         optimizer.zero_grad()
-        return learner.learn(samples.take(rows), 1)[0] / len(rows)
+        (loss_sum,) = learner.learn(samples.take(rows), 1).tolist()
+        if learner.compiled and learner.compiled.reason:
+            raise RuntimeError(f"the step runs eagerly, since {learner.compiled.reason}")
+        return loss_sum / len(rows)
 
     return step

@@ -61,7 +61,7 @@ class Replica:
         self._forward = _ddp(model) if self.world_size > 1 else model
         self._loss: Callable[[nn.Module, Tensor, Tensor], Tensor] = _loss
         if compile:
-            logging.getLogger("torch._dynamo").setLevel(logging.ERROR)  # it remarks on DDP's code
+            logging.getLogger("torch._dynamo.variables").setLevel(logging.ERROR)  # on DDP's code
             torch.compiler.reset()  # or an earlier run's versions would count towards its limit
             self._loss = torch.compile(_loss, dynamic=False)
 
@@ -108,8 +108,18 @@ class Replica:
         every = torch.arange(len(train.labels)).split(batch_size)
         for batch in (every[-1], *[every[0]] * _WARM_UP_STEPS):
             self._update(train, batch)
+        # A model that reads its tensors' values is compiled again and again, up to torch's limit.
+        for batch in every if self._loss is not _loss else ():
+            compilations = self.compilations()
+            self._update(train, batch)
+            if self.compilations() == compilations:
+                break
         self.model.load_state_dict(weights)
         self.optimizer.load_state_dict(state)
+
+    def compilations(self) -> int:
+        """How many functions `torch.compile` has taken on in this process."""
+        return int(torch._dynamo.utils.counters["frames"]["total"])
 
     def payload_bytes_per_step(self, train: Samples) -> int:
         """What DDP hands to all-reduce. A counting hook slows it down, so a copy is counted."""

@@ -52,11 +52,14 @@ class Reference(Trainee):
         self._settings = settings
 
     def compilation(self) -> tuple[bool, str | None]:
-        return self._settings.torch_compile, None
+        late = self.replica.compilations() - self._compilations
+        remark = f"it had to be compiled {late} more times, inside the clock" if late else None
+        return self._settings.torch_compile, remark
 
     def warm_up(self) -> None:
         self._payload_per_step = self.replica.payload_bytes_per_step(self._train)
         self.replica.warm_up(self._train, self._settings.batch_size)
+        self._compilations = self.replica.compilations()
         masks = np.random.SeedSequence(self._settings.seed, spawn_key=(self.replica.rank,))
         torch.manual_seed(int(masks.generate_state(1)[0]))  # each rank drops out its own units
 

@@ -51,8 +51,15 @@ def comparison_table(comparison: Comparison) -> Table:
         )
     runs = pd.concat(series.runs for cell in comparison.cells for series in cell.series)
     runs = runs.drop_duplicates("run_id")
-    for reason in sorted(set(runs["eager_reason"].dropna())):
-        notes.append(f"Steps ran eagerly, since {reason}.")
+    if runs["torch_compile"].eq(True).any():
+        notes.append(
+            "With torch_compile, torch ran compiled. Parity is checked against eager torch."
+        )
+    for cell in comparison.cells:
+        for series in cell.series:
+            title = f"{series.name} {cell.label}".strip()
+            reasons = series.runs["eager_reason"].dropna().unique()
+            notes += (f"{title}: its step ran uncompiled, since {each}." for each in reasons)
     if earlier := (runs["invocation"] != comparison.manifest["invocation"]).sum():
         notes.append(f"{earlier} of the runs were timed, wholly or in part, by an earlier command.")
     if restarted := (runs["restarts"] > 0).sum():

@@ -20,6 +20,8 @@ class FlatGradients:
         self.leaves = [parameter._as_leaf() for parameter in parameters]
         self.flat, self.places, start = flat, [], 0
         for leaf, parameter in zip(self.leaves, parameters, strict=True):
+            if leaf.slot is not None and leaf.grad is leaf.slot:  # which its owner may reuse
+                leaf.grad = dispatch(np.copy, leaf.grad)
             leaf.slot = flat[start : start + parameter.numel()].reshape(parameter.shape)
             self.places.append(leaf.slot)
             start += parameter.numel()

@@ -215,4 +215,6 @@ def _unwrap(value: Any) -> Any:
 
 def _rewrap(arg: Any, value: Any) -> Any:
     """The argument itself, unless a replay has put another array in its place."""
-    return wrap(value) if isinstance(arg, Tensor) and value is not arg._array else arg
+    if isinstance(arg, Tensor) and value is not arg._array:
+        return wrap(value).requires_grad_(arg._requires_grad)
+    return arg

@@ -43,10 +43,9 @@ def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Rem
     def filtered(grad: Array) -> tuple[Array]:
         given = core.wrap(grad.copy())  # other nodes may share it, and the hook may write to it
         returned = hook(given)
-        if returned is None:
-            return (given._array,)
-        given._require_same_form(returned, "a hook's result")
-        return (returned._array,)
+        result = given if returned is None else returned
+        core.wrap(grad)._require_same_form(result, "a hook's result")
+        return (result._array,)
 
     capture(hook)
     return RemovableHandle(_hooks(input).filters, filtered)

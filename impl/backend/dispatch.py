@@ -7,7 +7,7 @@ memory of one of its arguments, other than `out`, only makes a view and has no e
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -37,6 +37,8 @@ class Tape:
     obstacle: str | None = None  # the first thing done that a replay would get wrong
     captured: list[Any] = field(default_factory=list)  # what opaque calls reach besides arguments
     is_in_call: bool = False
+    # Told before a call that will read Python state in a replay too: these objects', or any.
+    before_reading: Callable[[Sequence[Any] | None], None] = lambda owners: None
 
 
 class Mode(threading.local):
@@ -85,6 +87,7 @@ def dispatch_opaque(kernel: Kernel, *args: Any) -> tuple[Any, ...]:
     tape = _thread.tape
     if tape is None or tape.is_in_call:
         return kernel(*args)
+    tape.before_reading(None)
     # New objects, since the next call need not return an argument just because this one did.
     results = tuple(None if each is None else each.view() for each in dispatch(kernel, *args))
     tape.calls[-1] = Call(kernel, args, results, is_opaque=True)
@@ -92,10 +95,10 @@ def dispatch_opaque(kernel: Kernel, *args: Any) -> tuple[Any, ...]:
 
 
 @contextmanager
-def taping() -> Iterator[Tape]:
+def taping(tape: Tape | None = None) -> Iterator[Tape]:
     """Collect this thread's calls."""
     outer = _thread.tape
-    tape = _thread.tape = Tape()
+    tape = _thread.tape = tape or Tape()
     try:
         yield tape
     finally:
@@ -120,8 +123,12 @@ def require_eager(action: str, *, inside_call: bool = False) -> None:
         tape.obstacle = tape.obstacle or action
 
 
-def capture(value: Any) -> None:
-    """An opaque call will use this object. If the step made it, it may hold a stale tensor."""
+def capture(value: Any, settings: Sequence[Any] = ()) -> None:
+    """A call will use this object, and read those dicts, again in each replay.
+
+    If the step made the object, it may hold a stale tensor.
+    """
     tape = _thread.tape
     if tape is not None and not tape.is_in_call:
         tape.captured.append(value)
+        tape.before_reading(settings)

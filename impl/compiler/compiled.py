@@ -91,6 +91,7 @@ class _Replayer:
         self._hopeless: set[Hashable] = set()  # the outlines of calls that met a lasting obstacle
         self._calls = self._paid_until = 0
         self._warns = warn
+        self._last_attempt: Recording | Obstacle | None = None
 
     def call(self, step: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
         self._calls += 1

@@ -15,12 +15,15 @@ Path = tuple[str, ...]  # a name, and the attributes that are taken of it straig
 _PURE_PACKAGES = {
     *("_functools", "_operator", "abc", "builtins", "collections", "contextlib", "dataclasses"),
     *("enum", "functools", "itertools", "math", "numbers", "operator", "types", "typing"),
-    *("impl", "warnings"),
+    *("impl", "warnings", "_warnings"),
 }
 _IMPURE_PACKAGES = {*sys.stdlib_module_names, "numpy", "torch"} - _PURE_PACKAGES
 _IMPURE_BUILTINS = {"breakpoint", "eval", "exec", "globals", "input", "open", "print"}
 _IMPURE_PARTS = ("impl.data", "impl.serialization", "impl.train")
-_MAKING_UP_NAMES = {"getattr", "hasattr", "setattr", "vars", "__dict__", "attrgetter"}
+_BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
+_BY_ANY_NAME = {"vars", "__dict__", "attrgetter", "methodcaller", "__getattribute__"}
+
+ANY_NAME = "*"
 
 
 class Origin(enum.Enum):
@@ -32,13 +35,15 @@ class Origin(enum.Enum):
 class Mentions(NamedTuple):
     globals: set[Path]
     free: set[Path]  # variables of the functions around it
-    attributes: set[str]  # with "*" if it can make up others
+    attributes: set[str]  # with ANY_NAME if it can make up others
     imports: set[str]
 
 
 def origin(value: Any) -> Origin:
     """Of a Python module, a class or a function."""
-    if isinstance(value, np.ufunc):
+    if isinstance(value, np.ufunc) or value is np.prod or value is np.ndarray:
+        return Origin.TRUSTED
+    if isinstance(value, type) and value.__module__ == "numpy" and issubclass(value, np.generic):
         return Origin.TRUSTED
     if isinstance(value, types.ModuleType):
         module = value.__name__
@@ -62,17 +67,39 @@ def mentions(code: types.CodeType) -> Mentions:
     for each in _with_inner(code):
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         for number, step in enumerate(steps):
+            if (
+                number
+                and steps[number - 1].argval == "super"
+                and "_GLOBAL" in steps[number - 1].opname
+            ):  # its class is not being called
+                continue
             if step.opname.endswith("_GLOBAL"):
+                if step.argval in _BY_NAME:
+                    found.attributes.add(_name_given(steps[number + 1 :]))
                 found.globals.add(_path(steps[number:]))
             elif step.opname.endswith("_DEREF") and step.argval in code.co_freevars:
                 found.free.add(_path(steps[number:]))
-            elif step.opname.endswith(("_ATTR", "_METHOD")):
+            elif step.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")):
                 found.attributes.add(step.argval)
             elif step.opname == "IMPORT_NAME":
-                found.imports.add(step.argval)
-        if _MAKING_UP_NAMES.intersection(each.co_names):
-            found.attributes.add("*")
+                found.imports.update([step.argval, step.argval.partition(".")[0]])
+        if _BY_ANY_NAME.intersection(each.co_names):
+            found.attributes.add(ANY_NAME)
     return found
+
+
+def _name_given(steps: list[dis.Instruction]) -> str:
+    """To `getattr` or its kin, if the call is as plain as `getattr(a.b, "c", None)`."""
+    operands = []
+    for step in steps:
+        if step.opname in ("LOAD_CONST", "LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL"):
+            operands.append(step)
+        elif step.opname != "LOAD_ATTR":
+            is_whole_call = step.opname in ("PRECALL", "CALL") and step.arg == len(operands) > 1
+            if is_whole_call and operands[1].opname == "LOAD_CONST":
+                return str(operands[1].argval)
+            break
+    return ANY_NAME
 
 
 def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -13,8 +13,9 @@ from impl.autograd.tensor import Tensor
 
 Outline: TypeAlias = Hashable
 
-_PLAIN = (
-    *(types.NoneType, types.EllipsisType, int, float, complex, str, bytes, range, enum.Enum),
+SCALARS = (
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType),
+    *(int, float, complex, str, bytes, range, enum.Enum),
     *(np.generic, np.dtype, dtypes.dtype, devices.device),
 )
 
@@ -34,13 +35,13 @@ class _Object:
 
 def is_plain(value: Any) -> bool:
     """Whether it cannot change, and any equal value of its type does as well."""
-    return isinstance(value, _PLAIN) or (isinstance(value, tuple) and all(map(is_plain, value)))
+    return isinstance(value, SCALARS) or (isinstance(value, tuple) and all(map(is_plain, value)))
 
 
 def outline(arguments: Iterable[Any]) -> tuple[Outline, list[Tensor]]:
     """All that a recording depends on in some arguments, and the tensors that are its inputs.
 
-    A tensor that requires grad is no input: like a model, it is one particular object.
+    A tensor that has or may get a gradient is no input: like a model, it is one particular object.
     """
     inputs: list[Tensor] = []
     form = _outline(arguments, inputs)
@@ -53,11 +54,11 @@ def outline(arguments: Iterable[Any]) -> tuple[Outline, list[Tensor]]:
 def _outline(values: Iterable[Any], inputs: list[Tensor]) -> Outline:
     parts: list[Any] = []
     for value in values:
-        if isinstance(value, Tensor) and not value._requires_grad:
+        if isinstance(value, Tensor) and not (value._requires_grad or value._leaf):
             inputs.append(value)
             array = value._array
             parts += array.dtype, array.shape, array.strides
-        elif isinstance(value, _PLAIN):
+        elif isinstance(value, SCALARS):
             parts += type(value), value or repr(value)  # -0.0 is not 0.0
         elif _is_sequence(value):
             parts += type(value), _outline(value, inputs)
@@ -74,6 +75,14 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(each)
     else:
         yield value
+
+
+def classes(value: Any) -> Iterator[type]:
+    """Of its sequences, which may have methods."""
+    if _is_sequence(value) or type(value) is dict:
+        yield type(value)
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from classes(each)
 
 
 def rebuilder(value: Any) -> Callable[[Iterator[Any]], Any]:

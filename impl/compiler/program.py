@@ -1,6 +1,5 @@
 """A tape, written out as one Python function. Neighbouring loops become a single native call."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from impl.backend.launching import Launch, launches_of
 from impl.compiler import buffers
 from impl.compiler.flow import arrays_in, can_take_out, results_of, viewed_by
 from impl.compiler.fusion import fuse
+from impl.compiler.opaque import held_to_form
 
 
 class Program:
@@ -130,7 +130,7 @@ class _Writer:
     def _expression(self, call: Call, args: Sequence[Any]) -> str:
         kernel = call.kernel
         if call.is_opaque:
-            kernel = functools.partial(_with_same_forms, kernel, _forms(call.result))
+            kernel = held_to_form(kernel, call.result)
         return f"{self._constant(_title(call.kernel), kernel)}({self._arguments(call, args)})"
 
     def _arguments(self, call: Call, args: Sequence[Any]) -> str:
@@ -181,22 +181,3 @@ class _Held:
 def _title(kernel: Kernel) -> str:
     name = getattr(kernel, "__name__", "").strip("_")
     return name if name.isidentifier() else "kernel"
-
-
-def _with_same_forms(kernel: Kernel, recorded: list[Any], *args: Any) -> tuple[Any, ...]:
-    """The loops after it check no bounds."""
-    results = kernel(*args)
-    if (forms := _forms(results)) != recorded:
-        raise RuntimeError(
-            f"a Function or a hook returned {_listed(forms)}, but {_listed(recorded)} when the "
-            "step was recorded. That cannot be replayed: turn compile off."
-        )
-    return results
-
-
-def _forms(results: tuple[Any, ...]) -> list[Any]:
-    return [None if x is None else (x.dtype, x.shape, x.strides) for x in results]
-
-
-def _listed(forms: list[Any]) -> str:
-    return ", ".join("None" if x is None else "{} {} with strides {}".format(*x) for x in forms)

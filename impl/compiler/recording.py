@@ -11,14 +11,16 @@ from typing import Any, NamedTuple, TypeVar
 
 from impl.autograd import engine
 from impl.autograd.graph import Leaf, Version
+from impl.autograd.methods.inplace import begin
 from impl.autograd.tensor import Tensor, wrap
-from impl.backend.dispatch import Array, Tape, taping
+from impl.backend.dispatch import Array, Tape, modes, taping
 from impl.backend.memory import aligned
 from impl.compiler.buffers import Arena
-from impl.compiler.nesting import Outline, is_plain, leaves, outline, rebuilder
+from impl.compiler.nesting import Outline, classes, is_plain, leaves, outline, rebuilder
 from impl.compiler.program import Program
 from impl.compiler.reach import Reach, UnwatchableError
 from impl.compiler.surroundings import Fact, Surroundings, fact, first_change
+from impl.optim.lr_scheduler import LRScheduler
 
 R = TypeVar("R")
 
@@ -61,7 +63,7 @@ class Recording:
         for version in self.changed_state:
             version.count += 1
         for number in self.changed_inputs:
-            inputs[number]._version.count += 1
+            begin(inputs[number])
         for leaf in self.changed_gradients:
             leaf.version.count += 1
         arrays = self.program.run(*[each._array for each in inputs])
@@ -78,18 +80,16 @@ def record(
     step: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any], arena: Arena
 ) -> tuple[R, Recording | Obstacle]:
     """Run the step eagerly. Return its result, and a recording or what prevents one."""
-    arguments = (args, kwargs) if kwargs else args
     try:
-        recorder = _Recorder(step, arguments)
+        recorder = _Recorder(step, (args, kwargs) if kwargs else args)
     except UnwatchableError as error:
         obstacle = Obstacle(str(error))
+    except Exception as error:  # looking at a user's objects may run any code
+        obstacle = Obstacle(f"uses an object that raises {error!r} when it is looked at")
     else:
-        with _own_arrays(recorder.inputs) as arrays, taping() as tape:
+        with _own_arrays(recorder.inputs) as arrays, taping(recorder.tape):
             result = step(*args, **kwargs)
-            outcome = recorder.obstacle(tape, result) or recorder.finish(
-                tape, arrays, result, arena
-            )
-        return result, outcome
+            return result, recorder.obstacle(result) or recorder.finish(arrays, result, arena)
     return step(*args, **kwargs), obstacle
 
 
@@ -97,47 +97,66 @@ class _Recorder:
     """Notes how things stand before the step, to tell afterwards what it has changed."""
 
     def __init__(self, step: Callable[..., Any], arguments: Any) -> None:
+        self.tape = Tape(before_reading=self._note_passing_change)
         self._arguments = arguments
         self._form, self.inputs = outline(arguments)
         given = set(map(id, self.inputs))
-        self._reach = Reach(step, [each for each in leaves(arguments) if id(each) not in given])
-        self._is_aliased = any(map(self._reach.includes, self.inputs))
+        objects = [each for each in leaves(arguments) if id(each) not in given]
+        self._reach = Reach.of(step, [*objects, *classes(arguments)])
         state = self._reach.tensors
-        self._leaves = list(dict.fromkeys(x._as_leaf() for x in state if x._requires_grad))
         for each in state:
             if each._requires_grad and (leaf := each._as_leaf()).slot is None:
                 leaf.slot = aligned(each.shape, each._array.dtype)
-        self._facts = self._reach.facts + [
-            fact("where a gradient lies", "{0}.slot", x) for x in self._leaves
+        self._leaves = [each._leaf for each in state if each._leaf]
+        self._facts = [
+            *(fact(name, "{0}.value", mode) for name, mode in modes.items()),
+            *(fact("where a gradient lies", "{0}.slot", leaf) for leaf in self._leaves),
+            *self._reach.facts,
         ]
         self._places = [fact("which parameters have a gradient", _PLACE, x) for x in self._leaves]
         self._gradients = [(x.grad, x.version, x.version.count) for x in self._leaves]
         self._counts = {x._version: x._version.count for x in (*state, *self.inputs)}
+        self._passing_change: str | None = None
 
-    def obstacle(self, tape: Tape, result: Any) -> Obstacle | None:
-        if tape.obstacle:
-            return Obstacle(tape.obstacle)
-        form, inputs = outline(self._arguments)
-        if self._is_aliased:
+    def _note_passing_change(self, owners: Sequence[Any] | None) -> None:
+        """Though the step may undo it, a replay would show such a call the state of before."""
+        facts = self._reach.facts
+        read = facts if owners is None else [x for x in facts if any(x.owner is o for o in owners)]
+        self._passing_change = self._passing_change or first_change(read)
+
+    def obstacle(self, result: Any) -> Obstacle | None:
+        if action := self.tape.obstacle or self._misuse() or self._unfit_result(result):
+            return Obstacle(action)
+        if any(map(self._reach.includes, self.inputs)):
             return Obstacle("gets a tensor as an argument that it also reaches otherwise", False)
-        if (form, list(map(id, inputs))) != (self._form, list(map(id, self.inputs))):
-            return Obstacle("changes its arguments in Python")
-        if change := first_change(self._facts):
+        if change := first_change(self._facts) or self._passing_change:
             return Obstacle(f"changes {change}", False)
-        for each in tape.captured:
+        for each in self.tape.captured:
             if not (is_plain(each) or self._reach.includes(each) or _is_global(each)):
                 return Obstacle(f"makes a hook or an object for one as it runs: {each!r:.80}")
+        return None
+
+    def _misuse(self) -> str | None:
+        form, inputs = outline(self._arguments)
+        if (form, list(map(id, inputs))) != (self._form, list(map(id, self.inputs))):
+            return "changes its arguments in Python"
+        callees = (getattr(call.kernel, "__self__", None) for call in self.tape.calls)
+        if "param_groups" in self._reach.names and any(isinstance(x, LRScheduler) for x in callees):
+            return "uses param_groups, which its schedule changes"
+        return None
+
+    def _unfit_result(self, result: Any) -> str | None:
         for each in leaves(result):
             if not isinstance(each, Tensor):
                 if not is_plain(each):
-                    return Obstacle(f"returns a {type(each).__name__}")
+                    return f"returns a {type(each).__name__}"
             elif each.requires_grad and not (
                 self._reach.includes(each) or engine.is_spent(each._edge)
             ):
-                return Obstacle("returns a tensor that backward may still run through")
+                return "returns a tensor that backward may still run through"
         return None
 
-    def finish(self, tape: Tape, inputs: list[Array], result: Any, arena: Arena) -> Recording:
+    def finish(self, inputs: list[Array], result: Any, arena: Arena) -> Recording:
         kept: list[Array] = []
 
         def keep(array: Array) -> int:
@@ -151,7 +170,7 @@ class _Recorder:
                 gradients.append((leaf, None if leaf.grad is None else keep(leaf.grad)))
             if version.count != count:
                 changed_gradients.append(leaf)
-        used = {id(arg) for call in tape.calls for arg in call.args} | set(map(id, kept))
+        used = {id(arg) for call in self.tape.calls for arg in call.args} | set(map(id, kept))
         facts = [*self._places, *self._facts]
         for leaf, (grad, _, _) in zip(self._leaves, self._gradients, strict=True):
             if grad is not None and id(grad) in used:
@@ -161,7 +180,7 @@ class _Recorder:
         return Recording(
             self._form,
             Surroundings(facts),
-            Program(tape.calls, inputs, kept, arena),
+            Program(self.tape.calls, inputs, kept, arena),
             gradients,
             list(changed & {each._version for each in self._reach.tensors}),
             [number for number, each in enumerate(self.inputs) if each._version in changed],

@@ -53,18 +53,20 @@ class Adam(Optimizer):
             raise ValueError(f"betas must be two numbers in [0, 1), got {group['betas']}")
 
     def _prepare(self, group: Group, parameters: list[Tensor]) -> tuple[Array, ...]:
-        numbers, buffers = [group["lr"], *group["betas"], *_SETTINGS(group)], []
+        (beta1, beta2), buffers = group["betas"], []
+        numbers = np.array(list(map(float, (group["lr"], beta1, beta2, *_SETTINGS(group)))))
         for parameter in parameters:
             weight, state = parameter._array, self.state[parameter]
-            if not isinstance(step := state.get("step", 0), Tensor):  # as old checkpoints have it
-                state["step"] = wrap(np.array(step, np.float32))
+            step = state.get("step", 0)
+            if not isinstance(step, Tensor) or step._array.ndim:  # as old checkpoints have it
+                state["step"] = wrap(np.array(float(step), np.float32))
             buffers += [
                 buffer(state, "exp_avg", weight),
                 buffer(state, "exp_avg_sq", weight),
                 buffer(state, "max_exp_avg_sq", weight) if group["amsgrad"] else weight.view(),
                 buffer(state, "step", _COUNT),
             ]
-        return np.array(numbers, float), *buffers
+        return numbers, *buffers
 
     @staticmethod
     @launching

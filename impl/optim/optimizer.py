@@ -9,7 +9,7 @@ from impl import dtypes
 from impl.autograd.methods.inplace import begin
 from impl.autograd.mode import enable_grad
 from impl.autograd.tensor import Tensor, wrap
-from impl.backend.dispatch import Array, capture, dispatch
+from impl.backend.dispatch import Array, capture, dispatch, require_eager
 from impl.backend.memory import aligned
 
 Group = dict[str, Any]
@@ -54,7 +54,7 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient."""
         loss = None if closure is None else enable_grad()(closure)()
-        capture(self)
+        capture(self, self.param_groups)
         for group in self.param_groups:
             # Not through `.grad`, which would copy them.
             grads = {
@@ -68,6 +68,7 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """torch's layout: parameters are numbered through the groups."""
+        require_eager("reads an optimiser's state")
         number = {parameter: index for index, parameter in enumerate(self._parameters())}
         return {
             "state": {number[each]: dict(state) for each, state in self.state.items() if state},

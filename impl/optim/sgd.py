@@ -47,18 +47,18 @@ class SGD(Optimizer):
             raise ValueError("nesterov needs a momentum and no dampening")
 
     def _prepare(self, group: Group, parameters: list[Tensor]) -> tuple[Array, ...]:
-        numbers, velocities = list(_SETTINGS(group)), []
-        momentum, gain = group["momentum"], 1 - group["dampening"]
+        numbers, velocities = list(map(float, _SETTINGS(group))), []
+        momentum, gain = numbers[1], 1 - float(group["dampening"])
         for parameter in parameters:
             if momentum:
                 state = self.state[parameter]
                 # torch starts from the undampened gradient.
-                numbers.append(1 if state.get("momentum_buffer") is None else gain)
+                numbers.append(1.0 if state.get("momentum_buffer") is None else gain)
                 velocities.append(buffer(state, "momentum_buffer", parameter._array))
             else:
                 numbers.append(gain)
                 velocities.append(parameter._array.view())
-        return np.array(numbers, float), *velocities
+        return np.array(numbers), *velocities
 
     @staticmethod
     @launching

@@ -24,7 +24,13 @@ class Learner:
         compile: bool,
     ) -> None:
         self._objective, self._is_scored = objective, len(objective.names(training=True)) > 1
-        step = functools.partial(_step, model, optimizer, objective.loss_fn, self._is_scored)
+        step = functools.partial(
+            _step,
+            model=model,
+            optimizer=optimizer,
+            loss_fn=objective.loss_fn,
+            is_scored=self._is_scored,
+        )
         self.compiled = CompiledStep(step, warn=False) if compile else None
         self._step: Callable[..., Any] = self.compiled or step
 
@@ -36,13 +42,13 @@ class Learner:
 
 
 def _step(
+    weight: float,
+    rows: Tensor | None,
+    *tensors: Tensor,
     model: nn.Module,
     optimizer: optim.Optimizer | None,
     loss_fn: LossFunction,
     is_scored: bool,
-    weight: float,
-    rows: Tensor | None,
-    *tensors: Tensor,
 ) -> Any:
     *inputs, targets = tensors if rows is None else [each[rows] for each in tensors]
     with nullcontext() if weight else samples_uncounted():

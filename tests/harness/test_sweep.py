@@ -69,7 +69,10 @@ def test_compile_changes_no_bit_and_a_step_that_stays_eager_says_why(sweep, tmp_
     assert runs["compiled"].tolist() == [False, False, False, True]
     assert runs["train_loss"].nunique() == 2
     notes = comparison_table(compare(results)).notes
-    assert "Steps ran eagerly, since it reads a tensor's value." in notes
+    assert [each for each in notes if "uncompiled" in each] == [
+        "impl compile=True model=m.py:build: "
+        "its step ran uncompiled, since it reads a tensor's value."
+    ]
 
 
 def test_torch_compile_multiplies_only_the_runs_of_torch(sweep, monkeypatch):
@@ -91,7 +94,9 @@ def test_torch_compile_multiplies_only_the_runs_of_torch(sweep, monkeypatch):
     results = sweep("workers=1", "torch_compile=[false, true]")
     assert results.runs["compiled"].tolist() == [True, False, True]
     assert results.runs["parity"].tolist() == ["pass"] * 3
+    assert results.runs["eager_reason"].isna().all()
     table = comparison_table(compare(results))
+    assert any("checked against eager torch" in note for note in table.notes)
     assert table.headings[0] == "torch_compile"
     assert [(row[0], row[2][-1]) for row in table.rows] == [("False", "x"), ("True", "x")]
 

@@ -17,7 +17,7 @@ from impl.autograd.methods.layout import clone
 from impl.autograd.methods.operands import Operand, array_of, as_type, fresh, values_of
 from impl.autograd.shapes import broadcasts_to, numpy_names, position
 from impl.backend import dispatch
-from impl.backend.dispatch import observe
+from impl.backend.dispatch import observe, require_eager
 from impl.ops import indexing, layout
 
 if TYPE_CHECKING:
@@ -94,6 +94,7 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     observe(array_of(input, "nonzero"))  # the result's shape depends on the values
+    require_eager("has a Function or a hook whose shapes depend on the data", inside_call=True)
     places = core.apply(indexing.nonzero, _with_a_dim(input) if as_tuple else input)
     return tuple(map(clone, places.unbind(1))) if as_tuple else places.contiguous()
 

@@ -57,3 +57,13 @@ def test_assigned_and_accumulated_gradients_take_part(layer, flat):
     backward(layer, 4.0)
     assert doubled(flat).tolist() == [14, 14, 22]
     assert (old_bias.item(), assigned.item(), weight.tolist()) == (1, 22, [[14, 14]])
+
+
+def test_a_gradient_in_an_earlier_buffer_is_not_handed_out(layer, flat):
+    backward(layer, 3.0)
+    FlatGradients(list(layer.parameters()), np.empty(3, np.float32))
+    kept = layer.weight.grad
+    layer.zero_grad()
+    backward(layer, 4.0)
+    assert doubled(flat).tolist() == [8, 8, 2]
+    assert kept.tolist() == [[3, 3]]

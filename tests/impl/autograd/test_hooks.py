@@ -211,3 +211,16 @@ def test_gradcheck_tells_a_right_backward_from_a_wrong_one(slope, passes):
     if not passes:
         with pytest.raises(RuntimeError, match="output 0 with respect to input 0"):
             impl.autograd.gradcheck(function, inputs)
+
+
+@pytest.mark.parametrize("returns", [False, True])
+@pytest.mark.parametrize("change", [lambda grad: grad.double(), lambda grad: grad[:1]])
+def test_a_hook_cannot_change_the_form_of_its_gradient_through_data(change, returns):
+    def hook(grad):
+        grad.data = change(grad)
+        return grad if returns else None
+
+    output = impl.nn.Linear(3, 2)(impl.ones(4, 3))
+    output.register_hook(hook)
+    with pytest.raises(RuntimeError, match="a hook's result must be"):
+        output.sum().backward()

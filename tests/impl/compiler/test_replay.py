@@ -213,6 +213,9 @@ def test_changes_in_place_reach_the_caller_and_spoil_older_graphs():
     for each in graphs:
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             each.backward()
+    x.numpy().base.flags.writeable = False
+    with pytest.raises(RuntimeError, match="read-only"):
+        step(x)
 
 
 class Sometimes(impl.autograd.Function):
@@ -249,12 +252,26 @@ def test_a_function_whose_shape_follows_its_data_is_an_error():
     class Positive(impl.autograd.Function):
         @staticmethod
         def forward(ctx, x):
-            return x[x > 0]
+            return x[: int((x > 0).sum())]
 
     step = impl.compile(lambda x: Positive.apply(x).relu())
     step(impl.tensor([1.0, 2.0]))
     with pytest.raises(RuntimeError, match=r"returned float32 \(1,\).*turn compile off"):
         step(impl.tensor([1.0, -2.0]))
+
+
+def test_a_function_may_change_the_layout_of_its_result():
+    class Turn(impl.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.T if x[0, 0] < 0 else x
+
+    def program(wrap):
+        layer = nn.Linear(3, 3)
+        step = wrap(impl.no_grad()(lambda x: layer(Turn.apply(x) * 2)))
+        return [step(impl.rand(3, 3) * sign) for sign in (1, -1, 1)]
+
+    assert agree(program).replays == 2
 
 
 def test_a_bad_label_raises_as_it_does_eagerly_and_changes_nothing():

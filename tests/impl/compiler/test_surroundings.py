@@ -2,8 +2,12 @@
 
 import argparse
 import copy
+import functools
 import random
 import time
+from collections import OrderedDict, UserDict
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -11,15 +15,65 @@ import pytest
 import impl
 from impl import nn, optim
 from impl.compiler import EagerWarning
+from tests.impl.compiler import twins
 from tests.impl.compiler.twins import agree, batches, network, training
 
-FACTOR = 1.0
+FACTOR, ARRAY = 1.0, np.ones(1)
 
 
-class Scaled(nn.Module):
+@dataclass(slots=True)
+class Config:
+    gain: float = 1.0
+
+
+class Pair(NamedTuple):
+    first: float
+
+    def value(self):
+        return self.first * SECOND
+
+
+class Reverse(impl.autograd.Function):
+    strength = 1.0
+
+    @staticmethod
+    def forward(ctx, x, strength):
+        ctx.factor = -strength if x.requires_grad else 0
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor, None
+
+
+@functools.cache
+def noise():
+    return impl.ones(7)
+
+
+def level():
+    return level.value
+
+
+level.value, SECOND = 0.0, 1.0
+
+
+class Base(nn.Module):
+    offset = 0.0
+
+    def forward(self, x):
+        return x + self.offset
+
+
+class Scaled(Base):
     shift = 0.0
 
+    def _never_called(self):
+        print(np.random.rand())
+
     def __init__(self):
+        self.config, self.pair, self.extra = Config(), Pair(1.0), UserDict(term=0.0)
+        self.order = OrderedDict(a=1.0, b=2.0)
         self.options, self.table = argparse.Namespace(power=1), {"terms": [1.0]}
         self.unused = np.random.default_rng()
 
@@ -28,6 +82,11 @@ class Scaled(nn.Module):
         return sum(self.table["terms"])
 
     def forward(self, x):
+        from tests.impl.compiler import twins
+
+        x = super(Scaled, self).forward(x) * self.config.gain * self.pair.value()  # noqa: UP008
+        x = x + self.extra["term"] + level() + next(iter(self.order.values()))
+        x = Reverse.apply(x / np.prod(x.shape[1:]), Reverse.strength) + getattr(twins, "SHIFT", 0)
         return (x * FACTOR * np.sqrt(2) + self.shift + self.term) ** self.options.power
 
 
@@ -40,6 +99,16 @@ CHANGES = {
     "a class's attribute": lambda model, patch: patch.setattr(Scaled, "shift", 1.0),
     "a new attribute": lambda model, _: setattr(model[1], "shift", 1.0),
     "an object's attribute": lambda model, _: setattr(model[1].options, "power", 2),
+    "a slot": lambda model, _: setattr(model[1].config, "gain", 2.0),
+    "a tuple's method": lambda _, patch: patch.setitem(Scaled.forward.__globals__, "SECOND", 2.0),
+    "a Function's attribute": lambda _, patch: patch.setattr(Reverse, "strength", 2.0),
+    "a function's attribute": lambda _, patch: patch.setattr(level, "value", 2.0),
+    "a function's code": lambda _, patch: patch.setattr(level, "__code__", (lambda: 3).__code__),
+    "an import": lambda _, patch: patch.setattr(twins, "SHIFT", 1.0, raising=False),
+    "an override": lambda _, patch: patch.setattr(Scaled, "offset", 1.0),
+    "a class": lambda model, _: setattr(model[2], "__class__", nn.Tanh),
+    "a UserDict": lambda model, _: model[1].extra.update(term=1.0),
+    "an order": lambda model, _: model[1].order.move_to_end("a"),
     "an item": lambda model, _: model[1].table["terms"].__setitem__(0, 2.0),
     "a list's length": lambda model, _: model[1].table["terms"].append(2.0),
     "a layer's option": lambda model, _: setattr(model[2], "negative_slope", 0.5),
@@ -82,10 +151,13 @@ class Odd(nn.Module):
     """Its `forward` is given."""
 
     def __init__(self, forward):
-        self.calls, self.log, self.array, self.work = 0, [], np.ones(7, np.float32), forward
+        self.calls, self.log, self.work = 0, [], forward
 
     def forward(self, x):
         return self.work(self, x)
+
+    def run_noisy(self, x):
+        return x * random.random()
 
 
 def count(self, x):
@@ -118,18 +190,45 @@ class Count(impl.autograd.Function):
         return x, int((x > 0).sum())
 
 
+class Flagged(impl.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, module):
+        return x * module.calls
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+def flag_for_a_while(self, x):
+    self.calls = 1
+    x = Flagged.apply(x, self)
+    self.calls = 0
+    return x
+
+
+class Positives(impl.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x[x > 0]
+
+
 EAGER = {
+    "changes model.1.calls ": flag_for_a_while,
+    "has a Function or a hook whose shapes": lambda self, x: x * Positives.apply(x.detach()).sum(),
+    "uses random.random ": lambda self, x: getattr(self, "run_" + "noisy"[: len(x)])(x),
     "reads a tensor's value": lambda self, x: x if x.sum() > 0 else -x,
     "reads a tensor's value ": lambda self, x: x * len(x[x > 0]),
     "changes model.1.calls": count,
     "changes model.1.log": lambda self, x: self.log.append(x.detach()) or x,
     "uses random.random": lambda self, x: x if random.random() < 0.9 else -x,
     "uses random,": import_inside,
-    "uses np.random.rand": lambda self, x: x * np.random.rand(),
+    "uses np.random": lambda self, x: x * np.random.rand(),
     "uses time.time": lambda self, x: x * (time.time() > 0),
     "uses print": lambda self, x: print(end="") or x,
     "uses copy.deepcopy": lambda self, x: x + copy.deepcopy(x.detach()),
-    "uses model.1.array, a ndarray": lambda self, x: x * float(self.array[0]),
+    "uses ARRAY, a ndarray": lambda self, x: x * float(ARRAY[0]),
+    "uses noise, whose cache": lambda self, x: x * noise(),
     "makes a hook": hook_with_a_tensor,
     "catches IndexError": recover,
     "gets a Python value from Count": lambda self, x: x * Count.apply(x.detach())[1],
@@ -170,6 +269,40 @@ def test_a_step_that_reads_the_learning_rate_follows_it():
         return results
 
     assert "optimizer.param_groups[0]['lr'], which keeps changing" in agree(program).reason
+
+
+def test_a_rate_that_changes_inside_the_step_is_followed():
+    def program(wrap):
+        optimizer = optim.SGD((model := network()).parameters(), 0.1)
+        train, schedule = training(model, optimizer), optim.lr_scheduler.StepLR(optimizer, 4)
+
+        @wrap
+        def scheduled(x, y):
+            schedule.step()
+            return optimizer.param_groups[0]["lr"]
+
+        @wrap
+        def gentle(x, y):
+            optimizer.param_groups[0]["lr"] /= 2
+            train(x, y)
+            optimizer.param_groups[0]["lr"] *= 2
+
+        return [step(*x) for step in (scheduled, gentle) for x in batches(5)], model.state_dict()
+
+    assert agree(program).replays == 0
+
+
+def test_a_gradient_that_the_step_leaves_on_a_plain_tensor_is_not_lost():
+    def program(wrap):
+        @wrap
+        def step(x):
+            x.requires_grad_().square().sum().backward()
+            x.requires_grad_(False)
+
+        inputs = [impl.randn(2) for _ in range(3)]
+        return [step(x) or x.grad for x in inputs]
+
+    assert agree(program).replays == 0
 
 
 def test_a_hook_that_works_on_the_gradient_runs_eagerly():

@@ -122,3 +122,15 @@ def test_adamw_stays_adamw_with_adams_state():
     optimizer = impl.optim.AdamW(weights)
     optimizer.load_state_dict(impl.optim.Adam(weights).state_dict())
     assert optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+@pytest.mark.parametrize("kind", [impl.optim.SGD, impl.optim.Adam])
+def test_a_rate_may_be_a_tensor_and_one_that_is_no_number_changes_nothing(kind):
+    weight = impl.ones(2, requires_grad=True)
+    weight.grad = impl.ones(2)
+    optimizer = kind([weight], lr=impl.tensor([0.25]))
+    optimizer.step()
+    optimizer.param_groups[0]["lr"] = None
+    with pytest.raises(TypeError):
+        optimizer.step()
+    assert weight.tolist() == pytest.approx([0.75, 0.75])
