@@ -1,8 +1,8 @@
 """The three matrix products of a linear layer.
 
 BLAS first copies its operands into panels. With few samples that takes as long as the arithmetic,
-so small products run in loops that read the operands where they lie. The choice depends on shapes
-alone, never on a timing, so a step gives the same bits each time.
+so small products run in loops that read the large operand where it lies. The choice depends on
+shapes alone, never on a timing, so a step gives the same bits each time.
 """
 
 import math
@@ -13,12 +13,16 @@ import numpy as np
 from impl.backend.cpu.jit import inline, jit
 from impl.backend.cpu.layers import keep_where_positive, sum_rows
 from impl.backend.cpu.vectors import (
+    LANES,
     add_multiple,
+    lanes,
     load,
     load_first,
+    load_transposed,
     multiply_add,
     registers,
     spread,
+    store,
     store_first,
     totals,
     width,
@@ -28,7 +32,7 @@ from impl.backend.launching import launch
 
 _MOST_SAMPLES = 64
 _MOST_PRODUCTS = 2**23  # above this, BLAS's threads would be missed
-_BAND_BYTES = 16_384  # of the right operand, which then stay in the first cache
+_BAND_BYTES = 4096  # of the right operand, which then stay in the first cache
 _packed = np.ascontiguousarray
 
 
@@ -102,9 +106,9 @@ def _linear(x: Array, weight: Array, bias: Array | None, relu: bool, out: Array)
     rest = depth % width(zero)
     whole = depth - rest
     for j in range(0, units, 4):
-        w0, w1, w2, w3, _, _ = _next_six(j, units, depth)
+        w0, w1, w2, w3 = _next_four(j, units, depth)
         for i in range(0, samples, 3):
-            x0, x1, x2, _, _, _ = _next_six(i, samples, depth)
+            x0, x1, x2, _ = _next_four(i, samples, depth)
             t0 = t1 = t2 = t3 = (zero, zero, zero)
             for k in range(0, whole, width(zero)):
                 row = (load(zero, x, x0, k), load(zero, x, x1, k), load(zero, x, x2, k))
@@ -131,29 +135,48 @@ def _linear(x: Array, weight: Array, bias: Array | None, relu: bool, out: Array)
 @jit
 def _times(a: Array, transposed: bool, b: Array, out: Array) -> None:
     """out = a @ b, or a.T @ b, in tiles of 6 rows by 2 registers."""
+    panels = _panels(a, transposed)
     tile = width(registers(b, 2))
     band = tile * max(1, _BAND_BYTES // (b.itemsize * tile * max(1, len(b))))
     for first in range(0, b.shape[1], band):
-        _times_band(a, transposed, b, first, min(first + band, b.shape[1]), out)
+        _times_band(panels, b, first, min(first + band, b.shape[1]), out)
+
+
+@jit
+def _panels(a: Array, transposed: bool) -> Array:
+    """[p, k] has column k of 6 rows, so that a tile reads straight on. It is the small operand."""
+    rows, depth = a.shape[::-1] if transposed else a.shape
+    panels = np.empty((-(-rows // 6), depth, LANES), a.dtype)
+    for p in range(len(panels)):
+        if transposed:
+            for k in range(depth):
+                column = load_first(lanes(a), a, k * rows, 6 * p, rows - 6 * p)
+                store(column, panels, p * depth * LANES, k * LANES)
+        else:
+            for k in range(0, depth, LANES):
+                columns = load_transposed(a, 6 * p * depth + k, depth, rows - 6 * p, depth - k)
+                for n in range(LANES):
+                    if k + n < depth:
+                        store(columns[n], panels, p * depth * LANES, (k + n) * LANES)
+    return panels
 
 
 @inline
-def _times_band(a: Array, transposed: bool, b: Array, first: int, end: int, out: Array) -> None:
+def _times_band(panels: Array, b: Array, first: int, end: int, out: Array) -> None:
     (rows, columns), depth = out.shape, len(b)
-    row_step, depth_step = (1, rows) if transposed else (depth, 1)
     zero = registers(b, 2)
     for i in range(0, rows, 6):
-        starts = _next_six(i, rows, row_step)
+        panel = i // 6 * depth * LANES
         for j in range(first, end, width(zero)):
             sums = (zero, zero, zero, zero, zero, zero)
             if columns - j >= width(zero):
                 for k in range(depth):
                     row = load(zero, b, j, k * columns)
-                    sums = _add_multiples(sums, a, starts, k * depth_step, row)
+                    sums = _add_multiples(sums, panels, panel + k * LANES, row)
             else:
                 for k in range(depth):
                     row = load_first(zero, b, j, k * columns, columns - j)
-                    sums = _add_multiples(sums, a, starts, k * depth_step, row)
+                    sums = _add_multiples(sums, panels, panel + k * LANES, row)
             _put(sums[0], out, i, j)
             _put(sums[1], out, i + 1, j)
             _put(sums[2], out, i + 2, j)
@@ -163,7 +186,7 @@ def _times_band(a: Array, transposed: bool, b: Array, first: int, end: int, out:
 
 
 @inline
-def _next_six(i: int, count: int, step: int) -> tuple[int, ...]:
+def _next_four(i: int, count: int, step: int) -> tuple[int, ...]:
     """Where rows start. Past the end the last one repeats, and `_put` drops what comes of it."""
     last = count - 1
     return (
@@ -171,20 +194,18 @@ def _next_six(i: int, count: int, step: int) -> tuple[int, ...]:
         min(i + 1, last) * step,
         min(i + 2, last) * step,
         min(i + 3, last) * step,
-        min(i + 4, last) * step,
-        min(i + 5, last) * step,
     )
 
 
 @inline
-def _add_multiples(sums: Any, a: Array, starts: Any, offset: int, row: Any) -> Any:
+def _add_multiples(sums: Any, a: Array, start: int, row: Any) -> Any:
     return (
-        multiply_add(spread(row, a, starts[0], offset), row, sums[0]),
-        multiply_add(spread(row, a, starts[1], offset), row, sums[1]),
-        multiply_add(spread(row, a, starts[2], offset), row, sums[2]),
-        multiply_add(spread(row, a, starts[3], offset), row, sums[3]),
-        multiply_add(spread(row, a, starts[4], offset), row, sums[4]),
-        multiply_add(spread(row, a, starts[5], offset), row, sums[5]),
+        multiply_add(spread(row, a, start, 0), row, sums[0]),
+        multiply_add(spread(row, a, start, 1), row, sums[1]),
+        multiply_add(spread(row, a, start, 2), row, sums[2]),
+        multiply_add(spread(row, a, start, 3), row, sums[3]),
+        multiply_add(spread(row, a, start, 4), row, sums[4]),
+        multiply_add(spread(row, a, start, 5), row, sums[5]),
     )
 
 
