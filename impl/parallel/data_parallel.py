@@ -83,13 +83,14 @@ class DistributedDataParallel(Module):
         if self._buffers_may_differ:
             self._sync_buffers()
         group = self.process_group
+        is_shared_step = is_grad_enabled() and group.size() > 1
+        if is_shared_step and self.require_backward_grad_sync and self._syncs_buffers:
+            self._buffers_may_differ = True
         calls_before, output = group._sequence, self.module(*args, **kwargs)
-        if is_grad_enabled() and group.size() > 1:
+        if is_shared_step:
             reducer = self._current_reducer()
             if self.require_backward_grad_sync:
                 reducer.expect_backward(_tensors_in(output), group._sequence > calls_before)
-                if self._syncs_buffers:
-                    self._buffers_may_differ = True
             else:
                 reducer.stand_down()
         return output
