@@ -7,6 +7,16 @@ import numpy as np
 
 from impl.backend import Array
 from impl.backend.cpu.jit import jit
+from impl.backend.cpu.vectors import (
+    add,
+    divide,
+    load_first,
+    prefetch,
+    registers,
+    spread,
+    store_first,
+    width,
+)
 from impl.distributed import header
 from impl.distributed.algorithms import span
 from impl.distributed.exchange import Exchange
@@ -15,7 +25,7 @@ from impl.distributed.transports.atomics import LINE, arrive, load
 from impl.distributed.transports.heaps import HEAP_BYTES, Heap, whole_pages
 
 SLOT_BYTES = 1 << 20  # a larger tensor is reduced piece by piece
-_BLOCK = 1024  # elements, whose sums stay in the first cache
+_AHEAD = 512  # elements. A peer's values are in its own core's cache, and take long to come.
 
 
 def layout(ranks: int) -> np.dtype[np.void]:
@@ -115,16 +125,14 @@ class Direct:
 @jit
 def _average_in_place(memory: Array, offsets: Array, start: int, stop: int) -> None:
     """The mean, in rank order, replaces elements `start` to `stop` of the array at each offset."""
-    room, ranks = np.empty(_BLOCK, memory.dtype), memory.dtype.type(len(offsets))
-    for first in range(start, stop, _BLOCK):
-        sums = room[: min(_BLOCK, stop - first)]
-        for rank in range(len(offsets)):
-            part = memory[offsets[rank] // memory.itemsize + first :]
-            for i in range(len(sums)):
-                sums[i] = sums[i] + part[i] if rank else part[i]
-        for i in range(len(sums)):
-            sums[i] /= ranks
-        for offset in offsets:
-            part = memory[offset // memory.itemsize + first :]
-            for i in range(len(sums)):
-                part[i] = sums[i]
+    starts, like = offsets // memory.itemsize, registers(memory, 2)
+    ranks = spread(like, np.full(1, len(offsets), memory.dtype), 0, 0)
+    for i in range(start, stop, width(like)):
+        for rank in range(len(starts)):
+            prefetch(memory, starts[rank], i + _AHEAD)
+        total = load_first(like, memory, starts[0], i, stop - i)
+        for rank in range(1, len(starts)):
+            total = add(total, load_first(like, memory, starts[rank], i, stop - i))
+        mean = divide(total, ranks)
+        for rank in range(len(starts)):
+            store_first(mean, memory, starts[rank], i, stop - i)
