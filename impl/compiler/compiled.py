@@ -30,7 +30,7 @@ class CompiledStep(Generic[P, R]):
 
     def __init__(self, step: Callable[P, R], warn: bool = True) -> None:
         functools.update_wrapper(self, step, updated=())
-        self.__wrapped__, self._warn, self._thread = step, warn, _PerThread(warn)
+        self.__wrapped__, self._warns, self._thread = step, warn, _PerThread(warn)
 
     @property
     def replays(self) -> int:
@@ -62,7 +62,7 @@ class CompiledStep(Generic[P, R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledStep, (self.__wrapped__, self._warn)
+        return CompiledStep, (self.__wrapped__, self._warns)
 
 
 def compile(step: Callable[P, R]) -> CompiledStep[P, R]:

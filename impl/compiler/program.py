@@ -30,10 +30,11 @@ class Program:
         calls = fuse(calls, kept)
         writer = _Writer(buffers.place(calls, kept, arena), inputs)
         last_use = {id(x): call for call in calls for x in (*results_of(call), *call.args)}
-        last_use |= dict.fromkeys(map(id, kept))  # type: ignore[arg-type]
+        for each in kept:
+            last_use.pop(id(each), None)
         for call in calls:
             writer.write(call)
-            writer.free(x for x in (*results_of(call), *call.args) if last_use[id(x)] is call)
+            writer.free(x for x in (*results_of(call), *call.args) if last_use.get(id(x)) is call)
         self.source = writer.finish(kept)
         exec(compile(self.source, "<replay>", "exec"), writer.globals)
         self.run: Kernel = writer.globals.pop("replay")

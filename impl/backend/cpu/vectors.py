@@ -39,7 +39,7 @@ class _InRegisters(models.PrimitiveModel):  # type: ignore[misc]
 def _operation(declare: Callable[..., Any]) -> Callable[..., Any]:
     """`declare` takes the operands' types. It gives the result's, and `emit(code, *operands)`."""
 
-    def typed(typing_context: Any, operands: Any) -> Any:
+    def typed(typing_context: Any, *operands: Any) -> Any:
         result, emit = declare(*operands)
 
         def lowered(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -47,11 +47,8 @@ def _operation(declare: Callable[..., Any]) -> Callable[..., Any]:
 
         return result(types.StarArgTuple.from_types(operands)), lowered
 
-    def variadic(typing_context: Any, *operands: Any) -> Any:
-        return typed(typing_context, operands)
-
-    variadic.__name__ = declare.__name__
-    return intrinsic(prefer_literal=True)(variadic)
+    typed.__name__ = declare.__name__
+    return intrinsic(prefer_literal=True)(typed)
 
 
 class _Code:
