@@ -15,8 +15,8 @@ from impl import models, nn
 from impl.backend import Array
 from impl.data.bundled import load_mnist
 from impl.data.samples import Tensors
-from impl.parallel.learning import Learner
-from impl.parallel.strategy import Objective
+from impl.parallel.local_step import LocalStep
+from impl.parallel.objective import Objective
 
 Step = Callable[[Array], Any]  # one optimiser step on the samples with these indices
 
@@ -77,13 +77,13 @@ def our_step(workload: Workload, compile: bool) -> Step:
     """As a rank of the training loop takes it, with the gathering of the batch."""
     model, samples = our_model(workload), Tensors(*map(impl.from_numpy, workload.data()))
     optimizer = getattr(impl.optim, workload.optimizer)(model.parameters(), **workload.options)
-    learner = Learner(model, optimizer, Objective(nn.CrossEntropyLoss()), compile)
+    local = LocalStep(model, Objective(nn.CrossEntropyLoss()), compile, optimizer.step)
 
     def step(rows: Array) -> float:
         optimizer.zero_grad()
-        (loss_sum,) = learner.learn(samples.take(rows), 1).tolist()
-        if learner.compiled and learner.compiled.reason:
-            raise RuntimeError(f"the step runs eagerly, since {learner.compiled.reason}")
+        (loss_sum,) = local.learn(samples.take(rows), 1).tolist()
+        if local.compiled and local.compiled.reason:
+            raise RuntimeError(f"the step runs eagerly, since {local.compiled.reason}")
         return loss_sum / len(rows)
 
     return step

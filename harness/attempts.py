@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from harness.building import build_state
 from harness.experiment.settings import Settings
 from harness.progress import Progress
 from harness.ranks import training
+from harness.ranks.trainee import Arrays
 from harness.run_folder import RunFolder
 from harness.workers import Workers
 from impl.distributed.errors import WorkerLostError
 from impl.distributed.launcher.watch import Supervisor
+from impl.parallel.parts import assemble
+from impl.train import handover
 from impl.train.recovery import surviving
 from impl.train.state import seconds_spent
 
@@ -29,20 +33,30 @@ class Attempts:
     def train(self) -> list[training.RankResult]:
         return surviving(self._attempt, self._steps, self._on_loss)
 
+    def weights(self, ranks: list[training.RankResult]) -> Arrays | None:
+        """After `train`. No rank of ours need have them all."""
+        if self._checkpoint:
+            return {name: each.numpy() for name, each in self._checkpoint["model"].items()}
+        return ranks[0].weights
+
     def _attempt(self) -> list[training.RankResult]:
         if self._checkpoint:
             self._progress.resume(self._steps())
-        return self._workers.run(
-            training.train,
-            self._settings,
-            self._workers.initial_state(self._settings),
-            self._checkpoint,
-            supervisor=Supervisor(self._progress.epoch_ended, self._keep),
-        )
+        supervisor = Supervisor(self._progress.epoch_ended, self._answer)
+        return self._workers.run(training.train, self._settings, supervisor=supervisor)
 
-    def _keep(self, by_rank: list[Any]) -> None:
-        self._checkpoint = by_rank[0]
-        self._folder.checkpoints.save(by_rank[0])
+    def _answer(self, by_rank: list[Any]) -> Any:
+        """Ranks ask for the state to start from, and ours then hand in each checkpoint."""
+        if self._settings.framework == "torch":
+            return self._workers.initial_state(self._settings)
+        if isinstance(by_rank[0], handover.Request):
+            data = self._workers.datasets[self._settings.dataset]
+            return handover.answer(
+                by_rank, self._checkpoint or build_state(self._settings, data).view()
+            )
+        self._checkpoint = assemble(by_rank)
+        self._folder.checkpoints.save(self._checkpoint)
+        return None
 
     def _steps(self) -> int:
         return int(self._checkpoint["steps"]) if self._checkpoint else 0

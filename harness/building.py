@@ -1,11 +1,33 @@
-"""A run's model and schedule, in either framework: `fw` is `impl` or `torch`."""
+"""What a run's settings name. Where there is an `fw`, it is `impl` or `torch`."""
 
+import functools
 import math
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from harness.experiment.settings import Cosine, Exponential, ModelFile, NoSchedule, Settings, Step
+import impl
+from harness.experiment.settings import (
+    SGD,
+    Adam,
+    AdamW,
+    Cosine,
+    EmulatedLink,
+    Exponential,
+    LocalSGD,
+    ModelFile,
+    NoSchedule,
+    Settings,
+    Step,
+    StrategyFile,
+)
+from impl import models
 from impl.data.labelled import LabelledData
+from impl.distributed import Link
+from impl.parallel import Strategy
+from impl.parallel.catalogue import BY_NAME, recipe_for
+from impl.parallel.learner import Recipe
+from impl.train.state import TrainState
 
 
 def build_model(fw: ModuleType, models: ModuleType, settings: Settings, data: LabelledData) -> Any:
@@ -41,6 +63,31 @@ def build_schedule(fw: ModuleType, optimizer: Any, settings: Settings) -> Any:
         return main
     warm_up = schedules.LinearLR(optimizer, 1 / (warm + 1), total_iters=warm)
     return schedules.SequentialLR(optimizer, [warm_up, main], [warm])
+
+
+def build_optimizer(chosen: SGD | Adam | AdamW, parameters: Iterable[impl.Tensor]) -> Any:
+    return getattr(impl.optim, chosen.class_name)(parameters, **chosen.options())
+
+
+def build_state(settings: Settings, data: LabelledData) -> TrainState:
+    """Ours, before the first step."""
+    model = build_model(impl, models, settings, data)
+    optimizer = build_optimizer(settings.optimizer, model.parameters())
+    return TrainState(model, optimizer, build_schedule(impl, optimizer, settings), settings.seed)
+
+
+def build_strategy(settings: Settings) -> Recipe:
+    chosen, options = settings.strategy, settings.strategy.options()
+    if isinstance(chosen, LocalSGD) and chosen.outer:
+        options["outer"] = functools.partial(build_optimizer, chosen.outer)
+    make = chosen.code.load() if isinstance(chosen, StrategyFile) else BY_NAME[chosen.name]
+    if not isinstance(recipe := make(**options), Recipe):
+        raise TypeError(f"it must be a subclass of impl.parallel.{Strategy.__name__}")
+    return recipe_for(recipe, settings.shards)
+
+
+def build_link(settings: Settings) -> Link | None:
+    return Link(**settings.link.options()) if isinstance(settings.link, EmulatedLink) else None
 
 
 def steps_per_epoch(settings: Settings) -> int:

@@ -6,7 +6,7 @@ step starts from the same state, and losses, gradients and updates are compared 
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
@@ -21,9 +21,11 @@ from impl.data.order import batches, epoch_order
 
 LIMIT = 1e-4
 STEPS = 10
+_WEIGHT_BYTES_AT_ONCE = 50 << 20  # times the steps
 _CANDIDATES = 16  # batches that the second retry chooses among
 _SAMPLES_PER_RANK = 8  # different ones, in such a batch
 WITHOUT_DROPOUT = "dropout was switched off for the check"
+BY_DESIGN = "the strategy departs from torch by design"
 
 R = TypeVar("R")
 Findings = dict[int, list[Discrepancy]]  # by step, from all the ranks
@@ -38,24 +40,59 @@ class Verdict:
 
 def check_parity(workers: Workers, settings: Settings) -> Verdict:
     """Compare one of our cells with its reference, at its own worker count and transport."""
-    start = workers.initial_state(settings)
-    steps = workers.run(probing.lead, settings.reference(), start, _batches(settings))[0]
     if wrong_rate := _check_rates(workers, settings):
         return wrong_rate
-    verdict = _check_steps(workers, settings, list(itertools.takewhile(Step.is_finite, steps)))
-    if verdict.outcome == "fail" and (cause := _why_incomparable(workers, settings, steps[0])):
+    best: dict[int, Discrepancy] = {}
+    retried: list[float] = []
+    first, met_dropout = None, False
+    for steps in _reference_steps(workers, settings):
+        first = first or steps[0]
+        met_dropout |= any(step.met_dropout for step in steps)
+        finite = list(itertools.takewhile(Step.is_finite, steps))
+        found, errors = _check_steps(workers, settings, finite, probing.Scale.of(first))
+        best |= {len(best) + index: each for index, each in found.items()}
+        retried += errors
+        if len(finite) < len(steps):
+            break
+    verdict = _verdict(best)
+    if (
+        first
+        and verdict.outcome == "fail"
+        and (cause := _why_incomparable(workers, settings, first))
+    ):
         return Verdict("unchecked", cause)
-    remark = f"; {WITHOUT_DROPOUT}" * any(step.met_dropout for step in steps)
-    return replace(verdict, detail=verdict.detail + remark)
+    detail = verdict.detail
+    if retried:
+        detail += (
+            f"; {len(retried)} of {len(best)} steps retried, from errors up to {max(retried):.1e}"
+        )
+    return replace(verdict, detail=detail + f"; {WITHOUT_DROPOUT}" * met_dropout)
 
 
-def _check_steps(workers: Workers, settings: Settings, steps: list[Step]) -> Verdict:
-    """A step is retried only for what rounding can explain, and each retry rules out one cause."""
+def _reference_steps(workers: Workers, settings: Settings) -> Iterator[list[Step]]:
+    """A few at a time if the model is large, since each holds several copies of it."""
+    state, chosen = workers.initial_state(settings), _batches(settings)
+    count = max(1, _WEIGHT_BYTES_AT_ONCE // sum(each.nbytes for each in state.weights.values()))
+    for start in range(0, len(chosen), count):
+        steps = workers.run(
+            probing.lead, settings.reference(), state, chosen[start : start + count]
+        )[0]
+        state = steps[-1].after
+        yield steps
+
+
+def _check_steps(
+    workers: Workers, settings: Settings, steps: list[Step], scale: probing.Scale
+) -> tuple[dict[int, Discrepancy], list[float]]:
+    """The worst at each step, and the errors that were retried.
+
+    A step is retried only for what rounding can explain, and each retry rules out one cause.
+    """
 
     def compare(trials: dict[int, Step]) -> Findings:
         if not trials:
             return {}
-        by_rank = workers.run(probing.follow, settings, list(trials.values()), steps[0])
+        by_rank = workers.run(probing.follow, settings, list(trials.values()), scale)
         by_step = (list(itertools.chain(*each)) for each in zip(*by_rank, strict=True))
         return dict(zip(trials, by_step, strict=True))
 
@@ -73,12 +110,8 @@ def _check_steps(workers: Workers, settings: Settings, steps: list[Step]) -> Ver
     kinked = [i for i in slight if _excused(in_float64[i], Excuse.KINK)]
     clear = retry({i: _few_samples(steps[i].batch, settings) for i in kinked})
 
-    verdict = _verdict({i: max(found) for i, found in (first | in_float64 | clear).items()})
-    if in_float64:
-        worst = max(max(first[i]) for i in in_float64).error
-        remark = f"; {len(in_float64)} of {len(steps)} steps retried, from errors up to {worst:.1e}"
-        return replace(verdict, detail=verdict.detail + remark)
-    return verdict
+    worst = {i: max(found) for i, found in (first | in_float64 | clear).items()}
+    return worst, [max(first[i]).error for i in in_float64]
 
 
 def _excused(found: list[Discrepancy], excuse: Excuse) -> bool:
@@ -128,8 +161,9 @@ def _check_rates(workers: Workers, settings: Settings) -> Verdict | None:
 
 def _ask_both(workers: Workers, settings: Settings, probe: Callable[..., R]) -> tuple[R, R]:
     """Our answer and torch's, to a question that one rank can answer."""
-    alone = settings.model_copy(update={"workers": 1})
-    return workers.run(probe, alone)[0], workers.run(probe, alone.reference())[0]
+    theirs = settings.reference().model_copy(update={"workers": 1})
+    ours = theirs.model_copy(update={"framework": "impl"})
+    return workers.run(probe, ours)[0], workers.run(probe, theirs)[0]
 
 
 def _batches(settings: Settings) -> list[Array]:

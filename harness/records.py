@@ -1,5 +1,6 @@
 """A run's figures, from what its ranks measured. docs/results.md defines each one."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class RunRecord:
     communication_s: float | None = None
     cpu_percent: float | None = None
     peak_rss_mb: float | None = None
+    peak_rss_mb_by_rank: str | None = None
     parity: Literal["pass", "fail", "unchecked"] = "unchecked"
     parity_error: float | None = None
     parity_detail: str = "the sweep stopped before the check"
@@ -76,6 +78,7 @@ def summarise(
         for each in by_epoch
     ]
     elapsed = list(accumulate(max(x.seconds + x.evaluation_s for x in each) for each in by_epoch))
+    peaks = [rank.peak_rss_bytes / _MB for rank in ranks if rank.peak_rss_bytes]
     record = RunRecord(
         "ok",
         test_accuracy=epochs[-1].test_accuracy,
@@ -86,7 +89,8 @@ def summarise(
         startup_s=wall_s - elapsed[-1],
         allreduce_mb_per_epoch=median(each.allreduce_mb for each in epochs),
         cpu_percent=max((100 * x.cpu_s / x.wall_s for x in ranks if x.cpu_s), default=None),
-        peak_rss_mb=max((x.peak_rss_bytes / _MB for x in ranks if x.peak_rss_bytes), default=None),
+        peak_rss_mb=max(peaks, default=None),
+        peak_rss_mb_by_rank=json.dumps([round(each, 1) for each in peaks]) if peaks else None,
         transport_used=ranks[0].transport,
         compiled=all(rank.compiled for rank in ranks),
         eager_reason=next(filter(None, (rank.eager_reason for rank in ranks)), None),
@@ -106,6 +110,6 @@ def summarise(
         record.error = (
             f"The loss was {record.train_loss} in epoch {len(epochs)}. Lower optimizer.lr."
         )
-    elif len({rank.weights_digest for rank in ranks}) > 1:
+    elif len(digests := {x for rank in ranks for x in rank.digests.items()}) > len(dict(digests)):
         record.status, record.error = "failed", "The ranks ended with different weights."
     return record, epochs

@@ -102,7 +102,7 @@ class ResultsWriter:
             self.write_tables()
 
     def run_folder(self, run: Run) -> RunFolder:
-        return RunFolder(self.folder / "runs" / self._ids[run])
+        return RunFolder.of(self.folder, self._ids[run])
 
     def add(
         self,

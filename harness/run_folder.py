@@ -5,11 +5,12 @@ import sys
 import warnings
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import impl
 from harness.ranks.trainee import Arrays
 from harness.records import EpochRecord, RunRecord
+from impl.distributed import Timeline
 from impl.files import write_atomically
 from impl.train.checkpoints import Checkpoints
 
@@ -20,6 +21,11 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self._path, self.checkpoints = path, Checkpoints(path)
         self._record, self._weights = path / "record.json", path / "model.safetensors"
+        self._timeline = path / "timeline.json"
+
+    @classmethod
+    def of(cls, results: Path, run_id: str) -> Self:
+        return cls(results / "runs" / run_id)
 
     def read(self) -> tuple[RunRecord, list[EpochRecord]] | None:
         if not self._record.exists():
@@ -47,6 +53,17 @@ class RunFolder:
     def write_weights(self, weights: Arrays) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
         impl.save({name: impl.from_numpy(array) for name, array in weights.items()}, self._weights)
+
+    def write_timeline(self, timeline: Timeline) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        timeline.save(self._timeline)
+
+    def read_timeline(self) -> Timeline | None:
+        try:
+            return Timeline.load(self._timeline) if self._timeline.exists() else None
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            _warn(f"{self._timeline} cannot be read: {error}")
+            return None
 
     def finish(self, record: RunRecord, epochs: list[EpochRecord]) -> None:
         saved = {"run": asdict(record), "epochs": list(map(asdict, epochs))}

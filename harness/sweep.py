@@ -3,12 +3,14 @@
 import functools
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from harness.attempts import Attempts
+from harness.building import build_strategy
 from harness.dependence import worker_dependence
 from harness.experiment.plan import Run
-from harness.experiment.settings import ModelFile, Settings
-from harness.parity import Verdict, check_parity
+from harness.experiment.settings import EmulatedLink, ModelFile, Pipeline, Settings, Tensor
+from harness.parity import BY_DESIGN, Verdict, check_parity
 from harness.progress import Progress
 from harness.records import EpochRecord, RunRecord, summarise
 from harness.results import ResultsWriter
@@ -48,7 +50,9 @@ class Sweep:
                 ranks = attempts.train()
                 wall_s = time.perf_counter() - started + attempts.earlier_s
                 record, epochs = summarise(ranks, wall_s, settings.target_accuracy)
-                weights = ranks[0].weights
+                weights = attempts.weights(ranks)
+                if ranks[0].timeline:
+                    self._results.run_folder(run).write_timeline(ranks[0].timeline)
                 self.training_s += (record.total_time_s or 0) - attempts.earlier_s
                 if record.status == "failed":  # resuming would give every rank the same weights
                     self._results.run_folder(run).checkpoints.clear()
@@ -91,6 +95,9 @@ class Sweep:
         for settings, record in records.items():
             if settings.framework == "torch":
                 continue
+            if deviation := build_strategy(settings).deviation:
+                _enter(record, Verdict("unchecked", f"{BY_DESIGN}: {deviation}"))
+                continue
             if not references:
                 verdict = Verdict("unchecked", "the sweep has no torch run")
             elif record.parity != "unchecked":  # an earlier command has checked it
@@ -99,22 +106,29 @@ class Sweep:
                 verdict = Verdict("unchecked", "the torch run was skipped")
             elif record.status == "failed" or all(x.status == "failed" for x in references):
                 verdict = Verdict("unchecked", "a run of the pair failed")
-            elif self._has_other_statistics(settings):
+            elif unit := self._other_statistics(settings):
                 verdict = Verdict(
-                    "unchecked", "batch statistics are by shard here, and by worker in torch"
+                    "unchecked", f"batch statistics are by {unit} here, and by worker in torch"
                 )
             else:
-                verdict = self._verdict_on(settings)
+                verdict = self._verdict_on(_unhindered(settings))
             verdicts.append(verdict)
             _enter(record, verdict)
         for reference in references:
-            alone = Verdict("unchecked", "the sweep has no impl run")
+            alone = Verdict("unchecked", "the sweep has no impl run to check")
             _enter(reference, max(verdicts, key=_severity, default=alone))
         self._results.update(group)
 
-    def _has_other_statistics(self, settings: Settings) -> bool:
-        is_cut_alike = settings.shards in (None, settings.workers)
-        return not is_cut_alike and "batch statistics" in (self._dependence(settings) or "")
+    def _other_statistics(self, settings: Settings) -> str | None:
+        """The unit that the model takes batch statistics over, if that is not a worker's share."""
+        chosen, unit = settings.strategy, None
+        if settings.shards not in (None, settings.workers):
+            unit = "shard"
+        elif isinstance(chosen, Pipeline):
+            unit = "micro-batch"
+        elif isinstance(chosen, Tensor) and (chosen.parts or settings.workers) > 1:
+            unit = "replica"
+        return unit and (unit if "batch statistics" in (self._dependence(settings) or "") else None)
 
     def _verdict_on(self, settings: Settings) -> Verdict:
         """Checked once for all repeats."""
@@ -132,6 +146,14 @@ class Sweep:
             self._verdicts[settings] = verdict
             self._progress.end_parity(verdict)
         return self._verdicts[settings]
+
+
+def _unhindered(settings: Settings) -> Settings:
+    """The same steps by the same code, but with a link that holds nothing up."""
+    update: dict[str, Any] = {"timeline": None}
+    if isinstance(settings.link, EmulatedLink):
+        update["link"] = EmulatedLink(name="emulated", mbit_per_s=1e9, latency_ms=0)
+    return settings.model_copy(update=update)
 
 
 def _severity(verdict: Verdict) -> tuple[int, float]:

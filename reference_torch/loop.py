@@ -54,7 +54,9 @@ class Replica:
         optimizer: torch.optim.Optimizer,
         schedule: LRScheduler | None,
         compile: bool = False,
+        max_grad_norm: float | None = None,
     ) -> None:
+        self._max_grad_norm, self._parameters = max_grad_norm, list(model.parameters())
         self.model, self.optimizer, self.schedule = model, optimizer, schedule
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
@@ -84,6 +86,8 @@ class Replica:
         loss = self._loss(self._forward, inputs, labels)
         weight = count * self.world_size / batch.shape[0]  # DDP averages the ranks equally
         (loss if weight == 1 else loss * weight).backward()
+        if self._max_grad_norm:
+            nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm, foreach=True)
         self.optimizer.step()
         return loss.item() * count
 

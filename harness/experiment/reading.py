@@ -26,6 +26,8 @@ train_samples: all
 model: mlp
 lr_schedule: none
 algorithm: auto
+strategy: ddp
+link: none
 optimizer: {name: sgd, lr: 0.01, momentum: 0.9}
 sweep: {framework: [impl, torch]}
 """

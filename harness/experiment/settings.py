@@ -6,15 +6,21 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, model_validator
 
+from impl.distributed.transports.link import MAX_LATENCY_MS
 from impl.usercode import UserCode
 
 MAX_WORKERS = max(64, os.cpu_count() or 1)
+_TIMELINE_STEPS = 4
 
 
 def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError
     return value
+
+
+def _steps_for_true(value: Any) -> Any:
+    return {True: _TIMELINE_STEPS, False: None}[value] if isinstance(value, bool) else value
 
 
 def folded(value: Any) -> Any:
@@ -41,6 +47,16 @@ class Choice(Section):
 
     def options(self) -> dict[str, Any]:
         return self.model_dump(exclude={"name"})
+
+    def columns(self, setting: str) -> dict[str, Any]:
+        columns = {setting: self.model_dump()["name"]}
+        for option, chosen in self.options().items():
+            if isinstance(inner := vars(self).get(option), Choice):
+                columns |= inner.columns(f"{setting}.{option}")
+            else:
+                unset = "none" if option == "outer" else "auto"
+                columns[f"{setting}.{option}"] = unset if chosen is None else _in_a_cell(chosen)
+        return columns
 
 
 class MLP(Choice):
@@ -133,6 +149,62 @@ class Exponential(_Schedule):
     gamma: Gamma = 0.999
 
 
+class Plain(Choice):
+    name: Literal["ddp", "sharded", "fp16"]
+
+
+class Pipeline(Choice):
+    name: Literal["pipeline"]
+    stages: Count | None = Field(None, description="a whole number, 1 or more")
+    micro_batches: Count = 4
+    schedule: Annotated[Literal["1f1b", "gpipe"], AnyCase] = Field(
+        "1f1b", description="1f1b or gpipe"
+    )
+    balance: tuple[Count, ...] | None = Field(
+        None, min_length=1, description="each stage's number of layers, such as [3, 3]"
+    )
+
+
+class Tensor(Choice):
+    name: Literal["tensor"]
+    parts: Count | None = Field(None, description="a whole number, 1 or more")
+
+
+class TopK(Choice):
+    name: Literal["topk"]
+    ratio: Real = Field(0.01, gt=0, le=1, description="a fraction above 0 and up to 1")
+
+
+class PowerSGD(Choice):
+    name: Literal["powersgd"]
+    rank: Count = 4
+
+
+class LocalSGD(Choice):
+    name: Literal["local_sgd"]
+    period: Count = 16
+    outer: SGD | Adam | AdamW | None = None
+
+
+class StrategyFile(UserFile):
+    arguments: str = "{}"  # the class's, as JSON
+
+    def options(self) -> dict[str, Any]:
+        return dict(json.loads(self.arguments))
+
+
+class NoLink(Choice):
+    name: Literal["none"]
+
+
+class EmulatedLink(Choice):
+    name: Literal["emulated"]
+    mbit_per_s: Real = Field(ge=0.1, description="a bandwidth of 0.1 or more, such as 100")
+    latency_ms: Real = Field(
+        0.0, ge=0, le=MAX_LATENCY_MS, description=f"milliseconds from 0 to {MAX_LATENCY_MS}"
+    )
+
+
 CHOICES: dict[str, dict[str, type[Choice]]] = {
     "model": {"mlp": MLP, "cnn": CNN},
     "optimizer": {"sgd": SGD, "adam": Adam, "adamw": AdamW},
@@ -143,8 +215,20 @@ CHOICES: dict[str, dict[str, type[Choice]]] = {
         "step": Step,
         "exponential": Exponential,
     },
+    "strategy": {
+        "ddp": Plain,
+        "sharded": Plain,
+        "pipeline": Pipeline,
+        "tensor": Tensor,
+        "fp16": Plain,
+        "topk": TopK,
+        "powersgd": PowerSGD,
+        "local_sgd": LocalSGD,
+    },
+    "link": {"none": NoLink, "emulated": EmulatedLink},
 }
-LIST_OPTIONS = ("model.hidden", "optimizer.betas")  # where a list is one value, not a sweep
+# Where a list is one value, not a sweep.
+LIST_OPTIONS = ("model.hidden", "optimizer.betas", "strategy.balance")
 
 
 class Settings(Section):
@@ -155,6 +239,7 @@ class Settings(Section):
     model: MLP | CNN | ModelFile
     optimizer: SGD | Adam | AdamW
     lr_schedule: NoSchedule | Constant | Cosine | Step | Exponential
+    max_grad_norm: Real | None = Field(None, gt=0, description="none, or a number above 0")
     epochs: Count = 3
     target_accuracy: Real | None = Field(
         None, gt=0, le=1, description="a fraction above 0 and up to 1, such as 0.95"
@@ -172,6 +257,13 @@ class Settings(Section):
     algorithm: Annotated[
         Literal["auto", "direct", "ring", "tree", "hub"] | InstanceOf[AlgorithmFile], AnyCase
     ] = Field("auto", description="auto, direct, ring, tree, hub or FILE.py:function")
+    strategy: Plain | Pipeline | Tensor | TopK | PowerSGD | LocalSGD | StrategyFile = Plain(
+        name="ddp"
+    )
+    link: NoLink | EmulatedLink = NoLink(name="none")
+    timeline: Annotated[Count | None, BeforeValidator(_steps_for_true)] = Field(
+        None, le=1000, description="true, false, or a number of steps up to 1000"
+    )
     shards: Count | None = Field(None, le=4096, description="none, or a whole number, 1 to 4096")
     checkpoint_every: Count | None = Field(
         None, description="epoch, or a number of steps, 1 or more"
@@ -199,19 +291,33 @@ class Settings(Section):
             if name in _LACKING[self.framework]:
                 columns[name] = None
             elif isinstance(value, Choice):
-                columns[name] = value.model_dump()["name"]
-                for option, chosen in value.options().items():
-                    is_list = isinstance(chosen, tuple)
-                    columns[f"{name}.{option}"] = json.dumps(chosen) if is_list else chosen
+                columns |= value.columns(name)
             else:
                 columns[name] = UNSET.get(name) if value is None else value
         return columns
 
 
-OURS_ONLY = ("compile", "transport", "algorithm", "shards", "checkpoint_every")
+def _in_a_cell(value: Any) -> Any:
+    """A text that a spreadsheet would take for a formula is quoted."""
+    is_formula = isinstance(value, str) and value.startswith(FORMULA_STARTS)
+    return json.dumps(value) if is_formula or isinstance(value, tuple | list | dict) else value
+
+
+FORMULA_STARTS = tuple("=+-@\t\r")
+OURS_ONLY = (
+    "compile",
+    "transport",
+    "algorithm",
+    "strategy",
+    "link",
+    "timeline",
+    "shards",
+    "checkpoint_every",
+)
 THEIRS_ONLY = ("torch_compile",)
 _LACKING = {"impl": THEIRS_ONLY, "torch": OURS_ONLY}
-UNSET = {"shards": "none", "checkpoint_every": "epoch"}  # the words for None
+# The words for None.
+UNSET = {"max_grad_norm": "none", "timeline": "none", "shards": "none", "checkpoint_every": "epoch"}
 
 
 class Overall(Section):

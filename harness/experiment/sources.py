@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import impl
-from harness.building import build_model
+from harness.building import build_model, build_optimizer, build_strategy
 from harness.errors import InputError
 from harness.experiment.located import Located, quoted
 from harness.experiment.settings import (
-    CNN,
-    MLP,
+    FORMULA_STARTS,
     AlgorithmFile,
+    Choice,
     ModelFile,
     Settings,
     UserFile,
@@ -22,10 +22,14 @@ from impl.data.bundled import load_mnist
 from impl.data.labelled import DataError, LabelledData
 from impl.data.reading import read
 from impl.distributed.trial import AlgorithmError, try_algorithm
-from impl.parallel.shards import require_shardable
 from impl.usercode import UserCode
 
 _TRIAL_SAMPLES = 3
+_NAMED = {
+    "model": ("function", "build"),
+    "algorithm": ("function", "function"),
+    "strategy": ("class", "Class"),
+}
 
 F = TypeVar("F", bound=UserFile)
 
@@ -59,9 +63,9 @@ class Sources:
         if name not in self._code:
             file, _, function = name.rpartition(":")
             if not function.isidentifier():
-                form = "FILE.py:build" if kind is ModelFile else "FILE.py:function"
+                noun, form = _NAMED[setting]
                 raise InputError(
-                    given.where, f"{setting} {given.shown()} names no function. Write {form}."
+                    given.where, f"{setting} {given.shown()} names no {noun}. Write FILE.py:{form}."
                 )
             try:
                 self._code[name] = UserCode.read(self._path(file, given), function)
@@ -85,7 +89,7 @@ class Sources:
     def try_model(self, settings: Settings, where: str) -> None:
         """Building a model that does not suit the data is bad input, not a failed run."""
         chosen, data = settings.model, self.datasets[settings.dataset]
-        trial = (chosen, settings.dataset, bool(settings.shards))
+        trial = (chosen, settings.dataset)
         if chosen.name == "mlp" or trial in self._tried:  # it suits any
             return
         self._tried.add(trial)
@@ -93,10 +97,24 @@ class Sources:
             model = build_model(impl, models, settings, data)
             if isinstance(chosen, ModelFile):
                 _try_forward(model, data)
-            if settings.shards:
-                require_shardable(model)
         except (Exception, SystemExit) as error:
             raise _failure("model", chosen, error, where) from None
+
+    def try_strategy(self, settings: Settings, where: str) -> None:
+        """So is a layout that does not suit the model or the workers."""
+        chosen = settings.strategy
+        trial = (chosen, settings.shards, settings.model, settings.dataset, settings.workers)
+        if (chosen.name == "ddp" and not settings.shards) or trial in self._tried:
+            return
+        self._tried.add(trial)
+        try:
+            model = build_model(impl, models, settings, self.datasets[settings.dataset])
+            optimizer = build_optimizer(settings.optimizer, model.parameters())
+            build_strategy(settings).check(model, optimizer, settings.workers)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ValueError) and not isinstance(chosen, UserFile):
+                raise InputError(where, f"{error}.") from None
+            raise _failure("strategy", chosen, error, where) from None
 
     def _path(self, text: str, given: Located) -> Path:
         """What a flag gives may also start from the current folder, as a shell completes it."""
@@ -112,15 +130,15 @@ class Sources:
             ) from None
 
 
-def _failure(
-    setting: str, chosen: MLP | CNN | UserFile, error: BaseException, where: str
-) -> InputError:
+def _failure(setting: str, chosen: Choice, error: BaseException, where: str) -> InputError:
     """At the innermost line of the user's own files, if the error passed through them."""
     files = [each.path for each in chosen.code.sources] if isinstance(chosen, UserFile) else []
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in files]
     place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else where
     cause = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(".")
-    return InputError(place, f"{setting} {quoted(chosen.name)} failed with {cause}.")
+    return InputError(
+        place, f"{setting} {quoted(chosen.model_dump()['name'])} failed with {cause}."
+    )
 
 
 def _try_forward(model: impl.nn.Module, data: LabelledData) -> None:
@@ -137,4 +155,4 @@ def _try_forward(model: impl.nn.Module, data: LabelledData) -> None:
 
 def _as_text(path: str) -> str:
     """The same path, in a form that no spreadsheet takes for a formula."""
-    return f"./{path}" if path.startswith(tuple("=+-@\t\r")) else path
+    return f"./{path}" if path.startswith(FORMULA_STARTS) else path

@@ -1,6 +1,7 @@
 """Checking located values against the settings, and saying in one line what is wrong."""
 
 import difflib
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -14,14 +15,18 @@ from harness.experiment.settings import (
     UNSET,
     AlgorithmFile,
     Choice,
+    EmulatedLink,
     ModelFile,
     Section,
     Settings,
+    StrategyFile,
     folded,
 )
 from harness.experiment.sources import Sources
 
 S = TypeVar("S", bound=Section)
+
+_FILES = {"model": "FILE.py:build", "strategy": "FILE.py:Class"}
 
 
 def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settings:
@@ -52,6 +57,8 @@ def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settin
         raise InputError(
             algorithm.where, "shards are added in their own order, by no algorithm. Give auto."
         )
+    if settings.algorithm == "direct" and isinstance(settings.link, EmulatedLink):
+        raise InputError(algorithm.where, "algorithm direct would bypass the link. Give auto.")
     if isinstance(settings.algorithm, AlgorithmFile):
         sources.try_algorithm(settings.algorithm, settings.workers, algorithm.where)
 
@@ -66,17 +73,25 @@ def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settin
     samples = available if wants_all else settings.train_samples
     settings = settings.model_copy(update={"dataset": dataset, "train_samples": samples})
     sources.try_model(settings, values["model"].where)
+    if settings.framework == "impl":
+        sources.try_strategy(settings, values["shards" if settings.shards else "strategy"].where)
     return settings
 
 
-def _choice(name: str, values: Mapping[str, Located], sources: Sources) -> Choice:
-    given, kinds = values[name], CHOICES[name]
+def _choice(name: str, values: Mapping[str, Located], sources: Sources, family: str = "") -> Choice:
+    """`family` is the setting whose choices it has, if not its own."""
+    given, kinds = values[name], CHOICES[family or name]
     options = dict(given.value) if isinstance(given.value, dict) else {"name": given}
     for key, value in values.items():
         if key.startswith(f"{name}."):
             options[key.removeprefix(f"{name}.")] = value
-    *first, last = [*kinds, "FILE.py:build"] if name == "model" else kinds
+    *first, last = [*kinds, _FILES[name]] if name in _FILES else kinds
     remedy = f"Give {', '.join(first)} or {last}"
+    if name == "link":  # its options say which kind it is
+        remedy = "Give none, or a link such as {mbit_per_s: 100, latency_ms: 1}"
+        is_unnamed = "name" not in options or folded(options["name"].value) in ("none", None)
+        if is_unnamed and options.keys() != {"name"}:
+            options["name"] = Located("emulated", given.where)
     if "name" not in options:
         refuse_unknown(options, {o for kind in kinds.values() for o in kind.model_fields}, name)
         raise InputError(given.where, f"{name} has no name. {remedy}, as in {{name: ...}}.")
@@ -84,6 +99,8 @@ def _choice(name: str, values: Mapping[str, Located], sources: Sources) -> Choic
     if name == "model" and isinstance(kind, str) and ".py" in kind:
         refuse_unknown(options, ["name"], "model")
         return sources.user_file("model", ModelFile, options["name"])
+    if name == "strategy" and isinstance(kind, str) and ".py" in kind:
+        return _strategy_file(options, sources)
     if not isinstance(kind, str) or kind not in kinds:
         raise InputError(
             options["name"].where, f"{name} cannot be {options['name'].shown()}. {remedy}."
@@ -94,8 +111,27 @@ def _choice(name: str, values: Mapping[str, Located], sources: Sources) -> Choic
             options[option].where,
             f"{quoted(option)} needs a schedule. Give {name} too, such as constant.",
         )
+    if kind == "local_sgd" and (outer := options.pop("outer", None)):
+        own = {
+            f"strategy.{key}": options.pop(key) for key in list(options) if key.startswith("outer.")
+        }
+        if own or folded(outer.value) not in ("none", None):
+            chosen = _choice(
+                "strategy.outer", {"strategy.outer": outer, **own}, sources, "optimizer"
+            )
+            options["outer"] = Located(chosen, outer.where)
     refuse_unknown(options, kinds[kind].model_fields, kind)
     return validate(kinds[kind], options, f"{name}.")
+
+
+def _strategy_file(options: dict[str, Located], sources: Sources) -> Choice:
+    """Its options are its class's arguments, which that class checks when it is tried."""
+    file = sources.user_file("strategy", StrategyFile, options.pop("name"))
+    for name, value in options.items():
+        if not name.isidentifier():
+            raise InputError(value.where, f"{quoted(name)} cannot be an argument of a class.")
+    arguments = json.dumps({name: value.plain() for name, value in sorted(options.items())})
+    return file.model_copy(update={"arguments": arguments})
 
 
 def validate(section: type[S], values: Mapping[str, Located], prefix: str = "") -> S:
@@ -106,8 +142,9 @@ def validate(section: type[S], values: Mapping[str, Located], prefix: str = "") 
     if not error["loc"]:  # options that do not go together
         raise InputError(values["name"].where, str(error["ctx"]["error"]))
     name = error["loc"][0]
-    given = values[name]
     key, remedy = f"{prefix}{name}", f"Give {section.model_fields[name].description}"
+    if not (given := values.get(name)):
+        raise InputError(next(iter(values.values())).where, f"{key} is missing. {remedy}.")
     if prefix and isinstance(given.value, list) and key not in LIST_OPTIONS:
         remedy += f', or list the values under sweep as "{key}"'
     raise InputError(given.where, f"{key} cannot be {given.shown()}. {remedy}.")

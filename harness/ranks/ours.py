@@ -1,25 +1,29 @@
 """A rank of our framework."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import impl
 import impl.distributed as dist
-from harness.building import build_model, build_schedule
+from harness.building import build_link, build_state, build_strategy
 from harness.experiment.settings import AlgorithmFile, Settings
-from harness.ranks.trainee import Epoch, State, Trainee
-from impl import models, nn
+from harness.ranks.trainee import Arrays, Epoch, State, Trainee
+from impl import Tensor, nn
 from impl.backend import Array
 from impl.data.labelled import LabelledData
+from impl.data.order import batches, epoch_order
 from impl.data.samples import Tensors
 from impl.distributed.launcher.job import Job
 from impl.distributed.world import joined
 from impl.nn import dropout
-from impl.parallel.shards import data_parallel
-from impl.parallel.strategy import Objective, accuracy
-from impl.train import loop
-from impl.train.state import EpochResult, TrainState
+from impl.parallel import Strategy
+from impl.parallel.layout import Layout, cut
+from impl.parallel.learner import Setup, start
+from impl.parallel.objective import Objective, accuracy
+from impl.train import handover, loop
+from impl.train.state import EpochResult
 from impl.train.tally import Tally
 
 _EVALUATION_BATCH = 1000
@@ -30,36 +34,38 @@ _REHEARSALS = 3  # the first steps set things up
 def join(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
     chosen = settings.algorithm
     algorithm = chosen.code.load() if isinstance(chosen, AlgorithmFile) else chosen
-    with joined(job, settings.transport, algorithm):
+    with joined(job, settings.transport, algorithm, build_link(settings)):
         yield Ours(job, settings, data)
 
 
 class Ours(Trainee):
+    """It may hold only a part of the model, but takes and gives whole values."""
+
     framework = impl
     _without_dropout = staticmethod(dropout.switched_off)
 
     def __init__(self, job: Job, settings: Settings, data: LabelledData) -> None:
         self._job, self._settings, self.transport = job, settings, dist.get_backend()
-        self.model = build_model(impl, models, settings, data)
-        optimizer_class = getattr(impl.optim, settings.optimizer.class_name)
-        self.optimizer = optimizer_class(self.model.parameters(), **settings.optimizer.options())
-        self._adopt_schedule(build_schedule(impl, self.optimizer, settings))
+        state, self._recipe = build_state(settings, data), build_strategy(settings)
         # The reference scores no training batch either.
         objective = Objective(nn.CrossEntropyLoss(), {"accuracy": accuracy}, False)
-        self._strategy = data_parallel(
-            self.model, self.optimizer, objective, settings.shards, compile=settings.compile
+        setup = Setup(
+            state.model, state.optimizer, objective, settings.max_grad_norm, settings.compile
         )
+        self._learner = start(self._recipe, setup)
+        self.model, self.optimizer = self._learner.model, self._learner.optimizer
+        self._state = replace(state, model=self.model)
+        self._adopt_schedule(state.schedule)
         self._rehearsed: set[int] = set()  # batch sizes
-        self._state = TrainState(self.model, self.optimizer, self.schedule, settings.seed)
         self._inputs, labels = self._samples(data, data.train, settings.train_samples)
         self._train = Tensors(self._inputs, labels)
         self._test = Tensors(*self._samples(data, data.test))
 
-    def warm_up(self) -> None:
-        loop.warm_up(self._strategy, self._state, self._train, self._settings.batch_size)
-
-    def resume(self, checkpoint: Mapping[str, Any]) -> list[Epoch]:
-        self._state.load_state_dict(checkpoint)
+    def get_ready(self) -> list[Epoch]:
+        loop.warm_up(self._learner, self._train, self._settings.batch_size)
+        if self._settings.timeline:
+            self._record_timeline(self._settings.timeline)
+        handover.fetch(self._job, self._learner, self._state)
         return list(map(_epoch, self._state.history))
 
     def epochs(self) -> Iterator[Epoch]:
@@ -67,29 +73,90 @@ class Ours(Trainee):
         settings, state = self._settings, self._state
         pauses = [settings.checkpoint_every] if settings.checkpoint_every else []
         course = loop.Course(settings.epochs, settings.batch_size, _EVALUATION_BATCH, pauses=pauses)
-        for _ in loop.fit(self._strategy, state, self._train, self._test, course):
-            self._job.ask(None if self._job.rank else state.state_dict())
+        for _ in loop.fit(self._learner, state, self._train, self._test, course):
+            handover.hand_in(self._job, self._learner, state)
             if not state.step:
                 yield _epoch(state.history[-1])
 
     def step(self, batch: Array) -> float:
         with self._without_dropout():
-            (mine,) = loop.step(self._strategy, self._state, self._train, batch)
+            (mine,) = loop.step(self._learner, self._state, self._train, batch)
         loss_sum = impl.tensor(mine, dtype=impl.float64)
         dist.all_reduce(loss_sum)
         return loss_sum.item() / len(batch)
 
     def compilation(self) -> tuple[bool, str | None]:
-        step = self._strategy.compiled
+        step = self._learner.compiled
         return (step.replays > 0 and not step.reason, step.reason) if step else (False, None)
 
     def rehearse(self, state: State, batch: Array) -> None:
-        if self._strategy.compiled and len(batch) not in self._rehearsed:
+        if self._learner.compiled and len(batch) not in self._rehearsed:
             self._rehearsed.add(len(batch))
             for _ in range(_REHEARSALS):
                 self.restore(state)
                 self.predict(batch[:2])  # which sets the modes, as before the step itself
                 self.step(batch)
+
+    def digests(self) -> dict[str, str]:
+        if isinstance(self._recipe, Strategy):  # which has compared the replicas itself
+            return {}
+        return {f"{k} {self._learner.held.get(k)}": x for k, x in super().digests().items()}
+
+    def weights(self) -> None:
+        return None
+
+    def gradients(self) -> Arrays:
+        return self._whole(super().gradients(), self._learner.updated)
+
+    def state(self) -> State:
+        mine = super().state()
+        parts = {"weights": mine.weights, "buffers": mine.buffers, "optimizer": mine.optimizer}
+        return replace(mine, **self._whole(parts, self._layout(mine)))
+
+    def restore(self, state: State) -> None:
+        parts = {"weights": state.weights, "buffers": state.buffers, "optimizer": state.optimizer}
+        super().restore(replace(state, **_own(parts, self._layout(state))))
+
+    def update(self, gradients: Arrays) -> None:
+        super().update(_own(gradients, self._learner.updated))
+
+    def _apply_gradients(self) -> None:
+        self._learner.apply_gradients()
+
+    def _trained(self) -> dict[str, Any]:
+        return self._learner.trained
+
+    def _output(self, inputs: Any) -> Any:
+        return self._learner.predict(inputs)
+
+    def _layout(self, state: State) -> Layout:
+        held, updated = self._learner.held, self._learner.updated
+        # An optimiser's count is never cut, but is absent where its parameter is.
+        absent = {name: None for name, piece in updated.items() if piece is None}
+        by_kind = {kind: absent if kind == "step" else updated for kind in state.optimizer}
+        return {"weights": held, "buffers": held, "optimizer": by_kind}
+
+    def _whole(self, arrays: dict[str, Any], layout: Layout) -> Any:
+        return _mapped(Tensor.numpy, self._learner.whole(_mapped(impl.from_numpy, arrays), layout))
+
+    def _record_timeline(self, steps: int) -> None:
+        """Of steps of its own, so that recording costs the timed ones nothing."""
+        order = epoch_order(len(self._train), self._settings.seed, 0)
+        every = batches(order, self._settings.batch_size)
+        self._learner.adopt(None)
+        with dist.Timeline() as self.timeline:
+            for number in range(steps):
+                self._learner.train_step(self._train, every[number % len(every)])
+
+
+def _own(arrays: dict[str, Any], layout: Layout) -> Any:
+    return _mapped(Tensor.numpy, cut(_mapped(impl.tensor, arrays), layout))
+
+
+def _mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+    if isinstance(nested, dict):
+        return {key: _mapped(function, each) for key, each in nested.items()}
+    return function(nested)
 
 
 def _epoch(result: EpochResult) -> Epoch:

@@ -5,6 +5,7 @@ import importlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,17 @@ class Step:
         kept = map(_norm, self.after.optimizer.values())
         sizes = (self.loss, _norm(self.gradients), _norm(self.after.weights), *kept)
         return all(map(math.isfinite, sizes))
+
+
+class Scale(NamedTuple):
+    """The first step's sizes. A memorised batch has a loss and a gradient of pure rounding."""
+
+    loss: float
+    gradient: float
+
+    @classmethod
+    def of(cls, step: Step) -> "Scale":
+        return cls(step.loss, _norm(step.gradients))
 
 
 class Excuse(enum.Flag):
@@ -89,9 +101,9 @@ def retake(
 
 
 def follow(
-    job: Job, settings: Settings, data: LabelledData, steps: Sequence[Step], first: Step
+    job: Job, settings: Settings, data: LabelledData, steps: Sequence[Step], first: Scale
 ) -> list[list[Discrepancy]]:
-    """This rank's discrepancies at each step. `first` is the check's first step."""
+    """This rank's discrepancies at each step."""
     with open_trainee(job, settings, data) as trainee:
         return [list(_discrepancies(trainee, step, first, job.rank)) for step in steps]
 
@@ -133,13 +145,14 @@ def _take(trainee: Trainee, batch: Array) -> Step:
     )
 
 
-def _discrepancies(trainee: Trainee, theirs: Step, first: Step, rank: int) -> Iterator[Discrepancy]:
+def _discrepancies(
+    trainee: Trainee, theirs: Step, first: Scale, rank: int
+) -> Iterator[Discrepancy]:
     trainee.rehearse(theirs.before, theirs.batch)
     trainee.restore(theirs.before)
     ours = _take(trainee, theirs.batch)
 
-    # A memorised batch has a loss and a gradient of pure rounding, hence the floors from `first`.
-    floor = _FLOOR * max(_norm(theirs.gradients), _norm(first.gradients))
+    floor = _FLOOR * max(_norm(theirs.gradients), first.gradient)
     for gap in _tensor_gaps("the gradient of", ours.gradients, theirs.gradients, floor):
         yield replace(gap, excuses=Excuse.SUMS | Excuse.KINK)
     forward = [

@@ -27,7 +27,7 @@ def join(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
         restore.callback(torch.set_rng_state, torch.get_rng_state())
         torch.set_num_threads(settings.threads)
         restore.enter_context(gloo_over(job))
-        reference = Reference(settings, data)
+        reference = Reference(job, settings, data)
         try:
             yield reference
         finally:
@@ -38,7 +38,7 @@ class Reference(Trainee):
     framework = torch
     _without_dropout = WithoutDropout
 
-    def __init__(self, settings: Settings, data: LabelledData) -> None:
+    def __init__(self, job: Job, settings: Settings, data: LabelledData) -> None:
         self.transport = "gloo" if settings.workers > 1 else "none"
         self.model = build_model(torch, models, settings, data)
         self._train = Samples(*self._samples(data, data.train, settings.train_samples))
@@ -48,13 +48,24 @@ class Reference(Trainee):
         self._inputs, optimizer = self._train.inputs, settings.optimizer
         self.optimizer = fused_optimizer(self.model, optimizer.class_name, **optimizer.options())
         self._adopt_schedule(build_schedule(torch, self.optimizer, settings))
-        self.replica = Replica(self.model, self.optimizer, self.schedule, settings.torch_compile)
-        self._settings = settings
+        self.replica = Replica(
+            self.model,
+            self.optimizer,
+            self.schedule,
+            settings.torch_compile,
+            settings.max_grad_norm,
+        )
+        self._job, self._settings = job, settings
 
     def compilation(self) -> tuple[bool, str | None]:
         late = self.replica.compilations() - self._compilations
         remark = f"it had to be compiled {late} more times, inside the clock" if late else None
         return self._settings.torch_compile, remark
+
+    def get_ready(self) -> list[Epoch]:
+        self.restore(self._job.ask(None))
+        self.warm_up()
+        return []
 
     def warm_up(self) -> None:
         self._payload_per_step = self.replica.payload_bytes_per_step(self._train)
@@ -80,7 +91,9 @@ class Reference(Trainee):
         if runs_in_float64(self.model, self._train.inputs[:2]):
             self.replica.close()
             to_float64(self.model)
-            self.replica = Replica(self.model, self.optimizer, self.schedule)
+            self.replica = Replica(
+                self.model, self.optimizer, self.schedule, False, self._settings.max_grad_norm
+            )
 
     def step(self, batch: Array) -> float:
         with WithoutDropout() as dropout:

@@ -1,20 +1,23 @@
 """One rank's model and optimiser in either framework, seen through NumPy values."""
 
 import copy
+import hashlib
 import importlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from harness.experiment.settings import Settings
 from impl.backend import Array
 from impl.data.labelled import LabelledData, Split
+from impl.distributed import Timeline
 from impl.distributed.launcher.job import Job
 from impl.distributed.launcher.process import once_per_process
 
@@ -53,13 +56,14 @@ class Trainee(ABC):
     optimizer: Any
     schedule: Any
     transport: str
+    timeline: Timeline | None = None  # only we record one
     met_dropout = False  # in a step; only the reference looks
     _inputs: Any  # of the training samples
     _without_dropout: Callable[[], AbstractContextManager[Any]]
 
     @abstractmethod
-    def warm_up(self) -> None:
-        """Get ready to be timed, and leave the state as it was."""
+    def get_ready(self) -> list[Epoch]:
+        """Warm up, and take the driver's state. Returns the epochs that this has behind it."""
 
     @abstractmethod
     def epochs(self) -> Iterator[Epoch]: ...
@@ -78,25 +82,30 @@ class Trainee(ABC):
 
     def predict(self, rows: Array) -> Array:
         """The model's output in evaluation mode, for those training samples."""
+        self.model.eval()
         with self.framework.no_grad(), self._without_dropout():
-            output = self.model.eval()(self._inputs[self.framework.tensor(rows)])
+            output = self._output(self._inputs[self.framework.tensor(rows)])
         self.model.train()
         return output.numpy().copy()
 
-    def resume(self, checkpoint: Mapping[str, Any]) -> list[Epoch]:
-        """Go on from there, after the epochs that this returns. Only ours does."""
-        raise NotImplementedError
+    def digests(self) -> dict[str, str]:
+        """Of the model's state. Ranks must agree wherever they have the same key."""
+        return {name: digest(each) for name, each in self.model.state_dict().items()}
+
+    def weights(self) -> Arrays | None:
+        """The model's state, unless the driver has it from the last checkpoint."""
+        return _arrays(self.model.state_dict())
 
     def widen(self) -> None:
         """Compute in float64 from here on, if the model can. Only the reference does."""
         raise NotImplementedError
 
     def gradients(self) -> Arrays:
-        return _arrays({name: each.grad for name, each in self.model.named_parameters()})
+        return _arrays({name: each.grad for name, each in self._trained().items()})
 
     def state(self) -> State:
         kept: dict[str, Arrays] = {}
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in self._trained().items():
             for kind, array in _arrays(self.optimizer.state.get(parameter, {})).items():
                 kept.setdefault(kind, {})[name] = array
         steps = self.schedule.last_epoch if self.schedule else 0
@@ -111,7 +120,7 @@ class Trainee(ABC):
                 for kind, arrays in state.optimizer.items()
                 if name in arrays
             }
-            for number, (name, parameter) in enumerate(self.model.named_parameters())
+            for number, (name, parameter) in enumerate(self._trained().items())
         }
         groups, schedule = copy.deepcopy(self._at_step_zero)
         self.optimizer.load_state_dict({"param_groups": groups, "state": kept})
@@ -121,10 +130,20 @@ class Trainee(ABC):
 
     def update(self, gradients: Arrays) -> None:
         """One optimiser step on given gradients."""
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in self._trained().items():
             grad = gradients.get(name)
             parameter.grad = None if grad is None else self._laid_out_like(parameter, grad)
+        self._apply_gradients()
+
+    def _apply_gradients(self) -> None:
         self.optimizer.step()
+
+    def _trained(self) -> dict[str, Any]:
+        """The optimiser's parameters."""
+        return dict(self.model.named_parameters())
+
+    def _output(self, inputs: Any) -> Any:
+        return self.model(inputs)
 
     def _adopt_schedule(self, schedule: Any) -> None:
         self.schedule = schedule
@@ -148,6 +167,10 @@ def model_state(model: Any, framework: ModuleType) -> State:
     tensors = model.state_dict(keep_vars=True)
     weights = {k: x for k, x in tensors.items() if isinstance(x, framework.nn.Parameter)}
     return State(_arrays(weights), _arrays({k: x for k, x in tensors.items() if k not in weights}))
+
+
+def digest(tensor: Any) -> str:
+    return hashlib.sha256(np.ascontiguousarray(tensor.detach().numpy()).data).hexdigest()
 
 
 def advance(schedule: Any, steps: int) -> list[float]:

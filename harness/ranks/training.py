@@ -1,17 +1,15 @@
 """One timed run on one rank, measured the same way for both frameworks."""
 
-import hashlib
 import math
 import time
-from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 from harness.experiment.settings import Settings
 from harness.ranks.memory import PeakMemory
-from harness.ranks.trainee import Arrays, Epoch, State, model_state, open_trainee
+from harness.ranks.trainee import Arrays, Epoch, open_trainee
 from impl.data.labelled import LabelledData
+from impl.distributed import Timeline
 from impl.distributed.launcher.job import Job
 
 
@@ -24,22 +22,15 @@ class RankResult:
     transport: str
     compiled: bool
     eager_reason: str | None
-    weights_digest: str
-    weights: Arrays | None  # from rank 0 alone
+    digests: dict[str, str]
+    weights: Arrays | None  # from rank 0 alone, as is the next
+    timeline: Timeline | None
 
 
-def train(
-    job: Job,
-    settings: Settings,
-    data: LabelledData,
-    start: State,
-    checkpoint: Mapping[str, Any] | None,
-) -> RankResult:
+def train(job: Job, settings: Settings, data: LabelledData) -> RankResult:
     watching = nullcontext() if job.plan.borrowed else PeakMemory()
     with watching as memory, open_trainee(job, settings, data) as trainee:
-        trainee.restore(start)
-        trainee.warm_up()
-        epochs = trainee.resume(checkpoint) if checkpoint else []
+        epochs = trainee.get_ready()
         coming, earlier = trainee.epochs(), len(epochs)
         started, cpu_started = time.perf_counter(), time.process_time()
         # The loss is the same on every rank, so all stop.
@@ -53,9 +44,6 @@ def train(
         is_measured = len(epochs) > earlier and not job.plan.threaded
         peak = memory.sample() if memory else None
         compiled, eager_reason = trainee.compilation()
-        state = model_state(trainee.model, trainee.framework)
-    weights = state.weights | state.buffers
-    digest = hashlib.sha256(b"".join(array.tobytes() for array in weights.values())).hexdigest()
     return RankResult(
         epochs,
         wall_s,
@@ -64,6 +52,7 @@ def train(
         trainee.transport,
         compiled,
         eager_reason,
-        digest,
-        None if job.rank else weights,
+        trainee.digests(),
+        None if job.rank else trainee.weights(),
+        None if job.rank else trainee.timeline,
     )

@@ -16,6 +16,7 @@ class Series:
     """The repeats of one framework under one set of settings."""
 
     name: str  # "torch", "impl", or "impl" with the settings that only it has
+    settings: dict[str, Any]
     runs: pd.DataFrame  # all repeats, indexed by their number
     epochs: pd.DataFrame
 
@@ -27,10 +28,17 @@ class Series:
         """Over the repeats that finished; NaN if none did."""
         return float(self.finished[column].median())
 
+    def curve(self, column: str) -> "pd.Series[float]":
+        """The median by epoch."""
+        return self.epochs.groupby("epoch")[column].median()
+
 
 @dataclass(frozen=True)
 class Cell:
-    """The series that differ only in framework and in the settings that torch does not have."""
+    """The series that differ only in framework and in the settings that torch does not have.
+
+    A link is the exception. Torch's is never slowed, so a cell with one has no reference.
+    """
 
     settings: dict[str, Any]
     label: str
@@ -44,6 +52,10 @@ class Cell:
     @property
     def oversubscribed(self) -> bool:
         return bool(self.series[0].runs["oversubscribed"].any())
+
+    @property
+    def is_emulated(self) -> bool:
+        return bool(self.settings["link"] != "none")
 
     @property
     def depends_on_workers(self) -> bool:
@@ -71,12 +83,24 @@ class Comparison:
     fixed: dict[str, Any]  # those that never differ
     cells: list[Cell]
 
+    @property
+    def has_strategies(self) -> bool:
+        return any(x.runs["strategy"].ne("ddp").any() for cell in self.cells for x in cell.ours)
+
 
 def compare(results: Results) -> Comparison:
     runs, names = results.runs, results.setting_columns
     rows = [{name: _plain(row[name]) for name in names} for row in runs.to_dict("records")]
+    strategies = list(dict.fromkeys(_strategy(row, names) for row in rows))
+    names = [name for name in names if not name.startswith(("strategy.", "link."))]
+    telling = {name: _telling(name, rows) for name in {row["strategy"] for row in rows}}
+    rows = [
+        {name: row[name] for name in names}
+        | {"strategy": _strategy(row, telling[row["strategy"]]), "link": _link(row)}
+        for row in rows
+    ]
     swept = varying(rows)
-    shared = [name for name in names if name not in ("framework", *OURS_ONLY)]
+    shared = [name for name in names if name == "link" or name not in ("framework", *OURS_ONLY)]
     axes = [name for name in swept if name in shared]
     our_axes = [name for name in swept if name not in shared]
 
@@ -96,7 +120,7 @@ def compare(results: Results) -> Comparison:
         for name, positions in by_name.items():
             repeats = runs.iloc[positions].set_index("repeat")
             epochs = results.epochs[results.epochs["run_id"].isin(repeats["run_id"])]
-            series[name] = Series(name, repeats, epochs)
+            series[name] = Series(name, rows[positions[0]], repeats, epochs)
         settings, reference = dict(zip(shared, values, strict=True)), series.pop("torch", None)
         cells.append(Cell(settings, label(settings, axes), list(series.values()), reference))
     fixed = {
@@ -105,8 +129,29 @@ def compare(results: Results) -> Comparison:
         for row in rows
         if name not in ("framework", *swept) and row[name] is not None
     }
+    fixed["strategy"] = "; ".join(filter(None, strategies)) or None
     others = [name for name in our_axes if name != "transport"]
     return Comparison(results.manifest, axes, others, fixed, cells)
+
+
+def _telling(strategy: str | None, rows: list[dict[str, Any]]) -> list[str]:
+    """The options that tell runs of that strategy apart. A user's class has unseen defaults."""
+    own = [row for row in rows if row["strategy"] == strategy]
+    return list(own[0]) if ".py:" in (strategy or "") else varying(own)
+
+
+def _strategy(row: dict[str, Any], shown: list[str]) -> str | None:
+    """Its name, with those of its options."""
+    own = {key: row[key] for key in shown if key.startswith("strategy.") and row[key] is not None}
+    # A column with gaps is read as reals.
+    options = (f"{key.partition('.')[2]}={str(x).removesuffix('.0')}" for key, x in own.items())
+    return f"{row['strategy']}({', '.join(options)})" if own else row["strategy"]
+
+
+def _link(row: dict[str, Any]) -> str:
+    if row["link"] != "emulated":
+        return "none"
+    return f"emulated {row['link.mbit_per_s']:g} Mbit/s {row['link.latency_ms']:g} ms"
 
 
 def _plain(value: Any) -> Any:

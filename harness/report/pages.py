@@ -29,7 +29,7 @@ _METHOD = (
 
 def write_report(comparison: Comparison, folder: Path) -> Path:
     """Returns the HTML page's path."""
-    plots, manifest = draw_plots(comparison), comparison.manifest
+    plots, manifest = draw_plots(comparison, folder), comparison.manifest
     (folder / "figures").mkdir(exist_ok=True)
     for plot in plots:
         write_atomically(folder / "figures" / f"{plot.name}.png", plot.png)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from harness.parity import WITHOUT_DROPOUT
+from harness.parity import BY_DESIGN, WITHOUT_DROPOUT
 from harness.report.comparison import Cell, Comparison, Series
 
 _MISSING = "-"
@@ -28,6 +28,7 @@ class Table:
 
 def comparison_table(comparison: Comparison) -> Table:
     headings = [*comparison.axes, "transport", *comparison.our_axes, "speed-up", "parity", *_PAIRED]
+    headings += ["sent MB"] * comparison.has_strategies
     torch_alone: list[Series | None] = [None]
     rows = [
         _row(comparison, cell, ours)
@@ -42,7 +43,18 @@ def comparison_table(comparison: Comparison) -> Table:
         is_spread = comparison.manifest["hardware"].get("hosts", 1) > 1
         limit = "a host has" if is_spread else f"the {cores}"
         notes.append(f"* Oversubscribed: more compute threads than {limit} cores.")
-    if not any(cell.ours and cell.reference for cell in comparison.cells):
+    if any(cell.is_emulated for cell in comparison.cells):
+        notes.append(
+            "Times on an emulated link are those of our transport, slowed to that link. "
+            "Torch's is never slowed, so they give no speed-up."
+        )
+    if comparison.has_strategies:
+        notes.append(
+            "Sent MB is all that our ranks moved in an epoch. allReduce MB is what one rank "
+            "handed to all-reduces, which not every strategy uses. Torch always runs DDP."
+        )
+    has_both = any(x.ours for x in comparison.cells) and any(x.reference for x in comparison.cells)
+    if not has_both:
         notes.append("Only one framework ran, so there is no speed-up and no parity check.")
     if any(cell.has_pairs_apart(ours) for cell in comparison.cells for ours in cell.ours):
         notes.append(
@@ -60,6 +72,11 @@ def comparison_table(comparison: Comparison) -> Table:
             title = f"{series.name} {cell.label}".strip()
             reasons = series.runs["eager_reason"].dropna().unique()
             notes += (f"{title}: its step ran uncompiled, since {each}." for each in reasons)
+    for strategy, detail in dict.fromkeys(
+        zip(runs["strategy"], runs["parity_detail"], strict=True)
+    ):
+        if str(detail).startswith(BY_DESIGN):
+            notes.append(f"Parity of {strategy} is unchecked, since {detail}.")
     if earlier := (runs["invocation"] != comparison.manifest["invocation"]).sum():
         notes.append(f"{earlier} of the runs were timed, wholly or in part, by an earlier command.")
     if restarted := (runs["restarts"] > 0).sum():
@@ -74,7 +91,7 @@ def comparison_table(comparison: Comparison) -> Table:
     done = len(runs)
     if done < (planned := repeats * len(comparison.manifest["settings"])):
         notes.append(f"The sweep was stopped after {done} of its {planned} runs.")
-    problems = [problem for cell in comparison.cells for problem in _problems(cell)]
+    problems = [problem for cell in comparison.cells for problem in _problems(cell, has_both)]
     return Table(headings, headings.index("speed-up"), rows, notes, list(dict.fromkeys(problems)))
 
 
@@ -88,7 +105,7 @@ def _row(comparison: Comparison, cell: Cell, ours: Series | None) -> list[str]:
     return [
         *(_MISSING if cell.settings[a] is None else str(cell.settings[a]) for a in comparison.axes),
         transport,
-        *(_MISSING if pd.isna(x := lead.runs[a].iloc[0]) else str(x) for a in comparison.our_axes),
+        *(_MISSING if (x := lead.settings[a]) is None else str(x) for a in comparison.our_axes),
         _speed_up(cell, ours) + "*" * cell.oversubscribed,
         next(each for each in ("fail", "pass", "unchecked") if each in parities),
         *(
@@ -96,6 +113,7 @@ def _row(comparison: Comparison, cell: Cell, ours: Series | None) -> list[str]:
             + "^" * (how[0] == "test_accuracy" and cell.depends_on_workers)
             for how in _PAIRED.values()
         ),
+        *[_figure(ours, "sent_mb_per_epoch", 1, 1)] * comparison.has_strategies,
     ]
 
 
@@ -104,7 +122,7 @@ def _speed_up(cell: Cell, ours: Series | None) -> str:
     if ratios is None or ratios.empty:
         pair = filter(None, (ours, cell.reference))
         stopped = [each.runs["status"].iloc[0] for each in pair if each.finished.empty]
-        return stopped[0] if stopped else _MISSING
+        return stopped[0] if stopped else "emulated" if cell.is_emulated else _MISSING
     spread = f" ({ratios.min():.2f}-{ratios.max():.2f})" if len(ratios) > 1 else ""
     return f"{ratios.median():.2f}x{spread}"
 
@@ -114,14 +132,16 @@ def _figure(series: Series | None, column: str, scale: float, decimals: int) -> 
     return _MISSING if math.isnan(value) else f"{value * scale:.{decimals}f}"
 
 
-def _problems(cell: Cell) -> list[str]:
+def _problems(cell: Cell, has_both: bool) -> list[str]:
     problems = []
     for series in cell.series:
         title = f"{series.name} {cell.label}".strip()
         for run in series.runs.to_dict("records"):
             if run["status"] != "ok":
                 problems.append(f"{title}: {run['status']}. {run['error'].splitlines()[0]}")
-            if run["parity"] != "pass" and cell.reference and series is not cell.reference:
+            if run["parity"] != "pass" and has_both and series is not cell.reference:
                 detail = run["parity_detail"].splitlines()[0]
+                if detail.startswith(BY_DESIGN):  # which has its note
+                    continue
                 problems.append(f"{title}: parity {run['parity']}, {detail}")
     return problems

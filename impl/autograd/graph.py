@@ -70,10 +70,14 @@ class Leaf(Target):
         self.version = Version()  # of `grad`; each new gradient has a new one
         self.slot: Array | None = None  # where each new gradient goes. Users never get to see it.
         self.frozen = False  # since the graph was built
+        self.is_private = False  # no graph reads `grad`, so an op may add to it in place
 
     def takes_at_once(self) -> bool:
         """Otherwise it waits its turn: hooks want the whole, and a node may still read `grad`."""
         return self.grad is None and not self.hooks
+
+    def adds_at_once(self) -> bool:
+        return self.is_private and self.grad is not None and not (self.hooks or self.frozen)
 
     def accumulate(self, grad: Array) -> None:
         """Take what a whole pass has left for it."""
@@ -132,6 +136,10 @@ class OpNode(Node):
             if needed is not None:
                 if target not in needed:
                     continue
+            elif gradient.adding and type(target) is Leaf and target.adds_at_once():
+                dispatch(gradient.adding, target.grad, grads[0], *saved)
+                target.version.count += 1
+                continue
             elif takes_out and type(target) is Leaf and target.takes_at_once():
                 saved = saved if target.slot is None else [*saved, target.slot]
             yield edge, dispatch(gradient.kernel, grads[0], *saved), takes_out

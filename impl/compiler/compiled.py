@@ -28,9 +28,11 @@ class EagerWarning(UserWarning):
 class CompiledStep(Generic[P, R]):
     """What `impl.compile` returns. Each thread has recordings and counts of its own."""
 
-    def __init__(self, step: Callable[P, R], warn: bool = True) -> None:
+    _warns = True
+
+    def __init__(self, step: Callable[P, R]) -> None:
         functools.update_wrapper(self, step, updated=())
-        self.__wrapped__, self._warns, self._thread = step, warn, _PerThread(warn)
+        self.__wrapped__, self._thread = step, _PerThread(self._warns)
 
     @property
     def replays(self) -> int:
@@ -62,7 +64,13 @@ class CompiledStep(Generic[P, R]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledStep, (self.__wrapped__, self._warns)
+        return type(self), (self.__wrapped__,)
+
+
+class QuietStep(CompiledStep[P, R]):
+    """For ranks, which have no terminal. They tell the driver the `reason`."""
+
+    _warns = False
 
 
 def compile(step: Callable[P, R]) -> CompiledStep[P, R]:

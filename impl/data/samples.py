@@ -20,6 +20,10 @@ class Batch(NamedTuple):
     rows: Tensor | None  # None for all
     tensors: Sequence[Tensor]  # the model's arguments, and then the targets
 
+    @property
+    def size(self) -> int:
+        return len(self.tensors[-1] if self.rows is None else self.rows)
+
 
 class Samples(Protocol):
     def __len__(self) -> int: ...

@@ -33,7 +33,9 @@ from impl.distributed.pairwise import irecv, isend, recv, send
 from impl.distributed.process_group import ProcessGroup
 from impl.distributed.reduction import ReduceOp
 from impl.distributed.spawning import spawn
+from impl.distributed.timeline import Timeline
 from impl.distributed.traffic import Traffic
+from impl.distributed.transports.link import Link
 from impl.distributed.work import Work
 
 __all__ = [
@@ -41,9 +43,11 @@ __all__ = [
     "DistributedError",
     "Exchange",
     "GroupMember",
+    "Link",
     "ProcessGroup",
     "RankError",
     "ReduceOp",
+    "Timeline",
     "Traffic",
     "Work",
     "all_gather",

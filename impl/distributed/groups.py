@@ -139,8 +139,9 @@ def ledger() -> dict[str, Traffic]:
 
 
 def spans_hosts(group: ProcessGroup) -> bool:
+    """An emulated link counts as a network."""
     hosts = group._wire.job.plan.hosts
-    return len({hosts[rank] for rank in group._ranks}) > 1
+    return len({hosts[rank] for rank in group._ranks}) > 1 or bool(initialized_world().link)
 
 
 def member_of(group: Group, caller: str | None) -> ProcessGroup | None:

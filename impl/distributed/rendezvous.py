@@ -12,6 +12,7 @@ from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S, Job
 from impl.distributed.process_group import ProcessGroup, Station
 from impl.distributed.transports import Transport, segments
 from impl.distributed.transports.dask import DaskTransport
+from impl.distributed.transports.link import EmulatedLink, Link
 from impl.distributed.transports.tcp import TcpTransport
 from impl.distributed.wire import Wire
 
@@ -24,21 +25,12 @@ class UnavailableError(Exception):
     """Raised on every rank alike, with the cause from one that met it."""
 
 
-def connect(job: Job, transport: str) -> Wire:
-    dask = Wire(job, DaskTransport(job))
-    if transport == "dask" or job.world_size == 1:
-        return dask
-    group = _for_set_up(dask, 0, range(job.world_size))
-    if transport != "auto":
-        try:
-            return Wire(job, _OPENERS[transport](group))
-        except UnavailableError as error:
-            raise job.fail(f"transport {transport}: {error}. {_REMEDIES[transport]}") from None
-    suitable = {"shm": len(set(job.plan.hosts)) == 1, "tcp": not job.plan.encrypted}
-    for name in filter(suitable.get, _OPENERS):
-        with suppress(UnavailableError):
-            return Wire(job, _OPENERS[name](group))
-    return dask
+def connect(job: Job, transport: str, link: Link | None) -> Wire:
+    dask = Wire(job, _slowed(DaskTransport(job), link))
+    if link and len(set(job.plan.hosts)) > 1:
+        raise job.fail("An emulated link needs all ranks on one host, whose clock they share.")
+    chosen = _open(dask, transport)
+    return Wire(job, _slowed(chosen, link)) if chosen else dask
 
 
 def open_direct(group: ProcessGroup) -> None:
@@ -49,6 +41,28 @@ def open_direct(group: ProcessGroup) -> None:
     layout, size = direct.layout(group.size()), direct.file_bytes(group.size())
     segment = _map_together(builders, f"group{group._number}", layout, size)
     group._direct = direct.Direct(segment, group.rank())
+
+
+def _slowed(transport: Transport, link: Link | None) -> Transport:
+    return EmulatedLink(transport, link) if link else transport
+
+
+def _open(dask: Wire, transport: str) -> Transport | None:
+    """None if it is to be Dask."""
+    job = dask.job
+    if transport == "dask" or job.world_size == 1:
+        return None
+    group = _for_set_up(dask, 0, range(job.world_size))
+    if transport != "auto":
+        try:
+            return _OPENERS[transport](group)
+        except UnavailableError as error:
+            raise job.fail(f"transport {transport}: {error}. {_REMEDIES[transport]}") from None
+    suitable = {"shm": len(set(job.plan.hosts)) == 1, "tcp": not job.plan.encrypted}
+    for name in filter(suitable.get, _OPENERS):
+        with suppress(UnavailableError):
+            return _OPENERS[name](group)
+    return None
 
 
 def _for_set_up(wire: Wire, number: int, ranks: Sequence[int]) -> ProcessGroup:

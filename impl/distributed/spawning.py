@@ -10,6 +10,7 @@ from impl.distributed.algorithms import Algorithm
 from impl.distributed.launcher.connecting import is_encrypted, require_usable
 from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S, Job
 from impl.distributed.rendezvous import TRANSPORTS
+from impl.distributed.transports.link import Link
 from impl.distributed.trial import try_algorithm
 from impl.distributed.world import ALGORITHMS, joined
 from impl.usercode import UserCode
@@ -25,6 +26,7 @@ def spawn(
     transport: str = "auto",
     timeout: float = DEFAULT_TIMEOUT_S,
     algorithm: str | Algorithm = "auto",
+    link: Link | None = None,
 ) -> list[R]:
     """Call `fn(rank, *args)` on `nprocs` Dask workers, and return the results in rank order.
 
@@ -42,13 +44,17 @@ def spawn(
         raise ValueError(f"nprocs must be a whole number, 1 or more, got {nprocs!r}")
     if client is not None:
         require_usable(client, "client")
-    check_connection(transport, timeout, client)
+    check_connection(transport, timeout, client, link)
+    if link and algorithm == "direct":
+        raise ValueError("the algorithm direct would bypass the link. Use auto.")
     chosen = _checked(algorithm, transport, nprocs)
     with Pool(nprocs, client) as pool:
-        return pool.run(in_group, (fn, args, transport, chosen), nprocs, timeout=timeout)
+        return pool.run(in_group, (fn, args, transport, chosen, link), nprocs, timeout=timeout)
 
 
-def check_connection(transport: str, timeout: float, client: Any) -> None:
+def check_connection(transport: str, timeout: float, client: Any, link: Link | None = None) -> None:
+    if not isinstance(link, Link | None):
+        raise TypeError(f"link must be a Link, such as Link(mbit_per_s=100), not {link!r}")
     if transport not in TRANSPORTS:
         raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, got {transport!r}")
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
@@ -63,8 +69,10 @@ def in_group(
     args: Sequence[Any],
     transport: str,
     algorithm: str | Algorithm | UserCode = "auto",
+    link: Link | None = None,
 ) -> R:
-    with joined(job, transport, algorithm.load() if isinstance(algorithm, UserCode) else algorithm):
+    loaded = algorithm.load() if isinstance(algorithm, UserCode) else algorithm
+    with joined(job, transport, loaded, link):
         return fn(job.rank, *args)
 
 

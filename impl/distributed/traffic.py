@@ -40,14 +40,17 @@ class Ledger:
 
     def __init__(self) -> None:
         self._totals: dict[str, list[Any]] = {kind: [0, 0, 0, 0.0] for kind in KINDS}
+        self.calls: list[tuple[str, float, float]] | None = None  # with their times, on request
 
     def enter(self, kind: str, calls: int, payload: int, sent: int, started: float) -> None:
         """`started` is when the rank began to spend time on it, by `time.perf_counter`."""
-        total = self._totals[kind]
+        total, now = self._totals[kind], time.perf_counter()
         total[0] += calls
         total[1] += payload
         total[2] += sent
-        total[3] += time.perf_counter() - started
+        total[3] += now - started
+        if self.calls is not None:
+            self.calls.append((kind, started, now))
 
     def read(self) -> dict[str, Traffic]:
         return {kind: Traffic(*total) for kind, total in self._totals.items()}

@@ -13,6 +13,7 @@ from impl.distributed.launcher.job import Job
 from impl.distributed.launcher.messages import Stall
 from impl.distributed.launcher.stalls import RETOLD_S
 from impl.distributed.mailbox import LinkError, Mailbox
+from impl.distributed.transports.link import EmulatedLink
 
 Missing = Callable[[], Sequence[int]]  # the ranks that are still waited for
 
@@ -27,6 +28,7 @@ class Waiter:
         self._stalled: dict[int, Sequence[int]] = {}  # whom each thread waits for
         self._awaited: dict[int, Sequence[int]] = {}  # the same, before it counts as a stall
         self.background: dict[object, futures.Future[None]] = {}  # by group, its last collective
+        self.idle: list[list[float]] | None = None  # from when to when nothing came, on request
 
     def wait(
         self,
@@ -42,7 +44,7 @@ class Waiter:
         With `any_of`, one of those ranks is enough. `inspect` may raise if the wait is hopeless.
         """
         mailbox, started = self._mailbox, time.monotonic()
-        moved_at, vigil = started, None
+        moved_at, vigil, idle = started, None, None
         try:
             while True:
                 departed = mailbox.departed  # read first: a goodbye comes after all else
@@ -50,7 +52,7 @@ class Waiter:
                     return
                 now = time.monotonic()
                 if mailbox.progress(from_all=now - moved_at > _BRIEF_S):
-                    moved_at = time.monotonic()
+                    moved_at, idle = time.monotonic(), None
                     continue
                 if now - started > _BRIEF_S:
                     inspect()
@@ -58,7 +60,10 @@ class Waiter:
                     vigil = vigil or _Vigil(self, call, timeout, started)
                     vigil.keep(awaited := [rank for rank in ranks if rank not in departed])
                     self._awaited[threading.get_ident()] = awaited
+                idle = None if self.idle is None else self._note_idle(self.idle, idle, ranks)
                 self._pause(now - moved_at)
+                if idle:
+                    idle[1] = time.perf_counter()
         except LinkError as error:
             raise self.explain(error, call) from None
         finally:
@@ -111,6 +116,18 @@ class Waiter:
             raise self._job.fail(
                 f"{call.place}: {named(gone)} returned without joining it.", sorted(gone)
             )
+
+    def _note_idle(
+        self, stretches: list[list[float]], current: list[float] | None, ranks: Sequence[int]
+    ) -> list[float] | None:
+        """The stretch that the coming pause belongs to. Time on a slow link is not idle."""
+        transport = self._mailbox.transport
+        is_carrying = isinstance(transport, EmulatedLink) and transport.is_carrying(ranks)
+        if is_carrying or threading.get_ident() != self._rank_thread:
+            return None
+        if current is None:
+            stretches.append(current := [time.perf_counter()] * 2)
+        return current
 
     def _pause(self, waited: float) -> None:
         # A thread that spins would keep taking the GIL from one that computes.

@@ -9,16 +9,19 @@ from impl.distributed.algorithms import Algorithm
 from impl.distributed.errors import DistributedError
 from impl.distributed.launcher.job import Job
 from impl.distributed.process_group import ProcessGroup, Station
+from impl.distributed.transports.link import Link
 
 ALGORITHMS = ("auto", "direct", *algorithms.BUILT_IN)
 
 
 class World:
-    def __init__(self, job: Job, transport: str, algorithm: str | Algorithm) -> None:
-        self._algorithm = algorithm
+    def __init__(
+        self, job: Job, transport: str, algorithm: str | Algorithm, link: Link | None = None
+    ) -> None:
+        self._algorithm, self.link = algorithm, link
         if algorithm == "direct":
             transport = "shm"
-        wire = rendezvous.connect(job, transport)
+        wire = rendezvous.connect(job, transport, link)
         chosen = algorithms.BUILT_IN.get(algorithm) if isinstance(algorithm, str) else algorithm
         self.job, self.station = job, Station(wire, chosen)
         self.backend = wire.mailbox.transport.name if job.world_size > 1 else "none"
@@ -35,7 +38,8 @@ class World:
         """Called by those ranks."""
         group = ProcessGroup(self.station, self.groups_made, ranks, timeout)
         self.groups.add(group)
-        if self.backend == "shm" and len(ranks) > 1 and self._algorithm in ("auto", "direct"):
+        is_shared = self.backend == "shm" and not self.link  # `direct` would bypass the link
+        if is_shared and len(ranks) > 1 and self._algorithm in ("auto", "direct"):
             try:
                 rendezvous.open_direct(group)
             except rendezvous.UnavailableError as error:
@@ -65,9 +69,11 @@ current = Mode("the job", None)  # its World
 
 
 @contextmanager
-def joined(job: Job, transport: str, algorithm: str | Algorithm = "auto") -> Iterator[World]:
+def joined(
+    job: Job, transport: str, algorithm: str | Algorithm = "auto", link: Link | None = None
+) -> Iterator[World]:
     """Join the job's other ranks for the length of the block."""
-    world = current.value = World(job, transport, algorithm)
+    world = current.value = World(job, transport, algorithm, link)
     try:
         yield world
         world.leave()

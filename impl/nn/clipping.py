@@ -14,24 +14,28 @@ def clip_grad_norm_(
     parameters: Parameters, max_norm: float, norm_type: float = 2, error_if_nonfinite: bool = False
 ) -> Tensor:
     """Scale all gradients alike, to a joint norm of at most `max_norm`. Returns the norm before."""
-    grads, degree = _gradients(parameters), float(norm_type)
+    grads, degree = gradients_of(parameters), float(norm_type)
     if not grads:
         return zeros(())
     total = stack([each.norm(degree) for each in grads]).norm(degree)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradients' norm is {total.item()}, so they cannot be clipped")
-    factor = (max_norm / (total + 1e-6)).clamp(max=1)
-    for each in grads:
-        each.mul_(factor)
+    scale_down(grads, total, max_norm)
     return total
 
 
+def scale_down(grads: Iterable[Tensor], norm: Tensor, max_norm: float) -> None:
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    for each in grads:
+        each.mul_(factor)
+
+
 def clip_grad_value_(parameters: Parameters, clip_value: float) -> None:
-    for each in _gradients(parameters):
+    for each in gradients_of(parameters):
         each.clamp_(-clip_value, clip_value)
 
 
-def _gradients(parameters: Parameters) -> list[Tensor]:
+def gradients_of(parameters: Parameters) -> list[Tensor]:
     """Not through `.grad`, which would copy them."""
     leaves = (each._leaf for each in listed(parameters))
     return [wrap(leaf.grad, leaf.version) for leaf in leaves if leaf and leaf.grad is not None]

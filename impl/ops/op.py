@@ -33,6 +33,7 @@ class Gradient:
     kernel: Kernel
     reads: tuple[tuple[int, bool], ...]  # (position in `Op.names`, whether only its shape)
     takes_out: bool
+    adding: Kernel | None  # takes a total first, and adds the gradient to it
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -44,7 +45,7 @@ class Op:
     may_be_view: bool  # of its first argument
     gradients: list[Gradient] = field(default_factory=list)
 
-    def gradient(self, argument: str) -> Callable[[Kernel], Kernel]:
+    def gradient(self, argument: str, adding: Kernel | None = None) -> Callable[[Kernel], Kernel]:
         """Declare the gradient of one argument."""
 
         def declare(kernel: Kernel) -> Kernel:
@@ -58,7 +59,7 @@ class Op:
                 kernel.__name__ = f"{self.name}_{argument}_gradient"
             for nth, position in enumerate(self._positions(argument)):
                 bound = functools.partial(kernel, nth=nth) if "nth" in parameters else kernel
-                self.gradients.append(Gradient(position, bound, reads, "out" in parameters))
+                self.gradients.append(Gradient(position, bound, reads, "out" in parameters, adding))
             return kernel
 
         return declare

@@ -7,6 +7,8 @@ from impl.backend import Array
 from impl.backend.launching import launching
 from impl.ops.op import op
 
+_BLOCK_ELEMENTS = 1 << 18
+
 
 @op()
 def matmul(a: Array, b: Array, out: Array | None = None) -> Array:
@@ -37,7 +39,15 @@ def linear_input_gradient(grad: Array, weight: Array, out: Array | None = None) 
     return backend.of(grad).linear_input_gradient(grad, weight, None, out)
 
 
-@linear.gradient("weight")
+def add_weight_gradient(total: Array, grad: Array, x: Array) -> None:
+    """A few rows at a time, so that no second array of the weight's size is needed."""
+    rows = max(1, _BLOCK_ELEMENTS // max(1, total.shape[1]))
+    for start in range(0, len(total), rows):
+        block = grad[..., start : start + rows]
+        total[start : start + rows] += backend.of(grad).linear_weight_gradient(block, x, None)
+
+
+@linear.gradient("weight", adding=add_weight_gradient)
 @launching
 def _(grad: Array, x: Array, out: Array | None = None) -> Array:
     return backend.of(grad).linear_weight_gradient(grad, x, out)

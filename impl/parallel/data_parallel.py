@@ -130,17 +130,9 @@ class DistributedDataParallel(Module):
             ranks = f"{dist.get_global_rank(self.process_group, 0)} and {dist.get_rank()}"
             raise RuntimeError(f"DistributedDataParallel: ranks {ranks} froze different parameters")
 
-    @no_grad()
     def _sync_buffers(self) -> None:
-        """One broadcast for each element type."""
         self._buffers_may_differ = False
-        for alike in buckets(self.module.buffers(), math.inf):
-            joined = cat([each.flatten() for each in alike])
-            dist.broadcast(joined, group=self.process_group, group_src=0)
-            if self.process_group.rank():
-                parts = joined.split([each.numel() for each in alike])
-                for each, values in zip(alike, parts, strict=True):
-                    dispatch(_overwrite, each._array, values.view(each.shape)._array, each._version)
+        sync_buffers(self.module, self.process_group)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy packs its own parameters."""
@@ -149,6 +141,18 @@ class DistributedDataParallel(Module):
             "_reducer": None,
             "_trained": [each and True for each in self._trained],
         }
+
+
+@no_grad()
+def sync_buffers(module: Module, group: Group) -> None:
+    """All take the first rank's, by one broadcast for each element type."""
+    for alike in buckets(module.buffers(), math.inf):
+        joined = cat([each.flatten() for each in alike])
+        dist.broadcast(joined, group=group, group_src=0)
+        if dist.get_rank(group):
+            parts = joined.split([each.numel() for each in alike])
+            for each, values in zip(alike, parts, strict=True):
+                dispatch(_overwrite, each._array, values.view(each.shape)._array, each._version)
 
 
 def _overwrite(buffer: Array, values: Array, version: Version) -> None:

@@ -53,7 +53,7 @@ class Reducer:
 
         def backward_ended() -> None:
             if (alive := reducer()) and alive._expecting:
-                alive._finish()
+                alive.average()
 
         def gradient_ready(bucket: int) -> None:
             if (alive := reducer()) and alive._expecting and alive._early:
@@ -114,15 +114,11 @@ class Reducer:
         for work in filter(None, works):
             work.wait()
 
-    def _finish(self) -> None:
+    def average(self) -> None:
+        """What is left to do at the end of a pass. With none expected, that is all of it."""
         self._expecting = False
-        unused = [name for name, leaf in self._leaves.items() if leaf.grad is None]
-        if unused and not self._allow_unused:
-            raise RuntimeError(
-                f"DistributedDataParallel: no gradient reached {', '.join(unused)} on rank "
-                f"{dist.get_rank()}. Use every parameter in each step, freeze it, or pass "
-                "find_unused_parameters=True."
-            )
+        if not self._allow_unused:
+            require_all_used(self._leaves)
         for bucket in self._buckets[self._started :]:
             self._start(bucket, async_op=False)
         self._wait()
@@ -146,6 +142,15 @@ class Reducer:
                 require_eager("leaves a parameter unused, which another rank may use")
                 if used[number]:
                     leaf.receive(place, owned=False)
+
+
+def require_all_used(leaves: Mapping[str, Leaf]) -> None:
+    if unused := [name for name, leaf in leaves.items() if leaf.grad is None]:
+        raise RuntimeError(
+            f"DistributedDataParallel: no gradient reached {', '.join(unused)} on rank "
+            f"{dist.get_rank()}. Use every parameter in each step, freeze it, or pass "
+            "find_unused_parameters=True."
+        )
 
 
 def buckets(tensors: Iterable[Tensor], limit_bytes: float) -> list[list[Tensor]]:

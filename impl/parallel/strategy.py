@@ -1,71 +1,163 @@
-"""What the training loop asks of a way to spread the work."""
+"""`Strategy`: data parallelism with an exchange of your own, as in those that send less."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+import copy
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
-import numpy as np
-
-from impl.autograd.mode import no_grad
-from impl.autograd.tensor import Tensor
+import impl
+import impl.distributed as dist
+from impl import Tensor, nn, optim
+from impl.autograd.flat import FlatGradients
+from impl.autograd.tensor import wrap
 from impl.backend import Array
-from impl.compiler import CompiledStep
 from impl.data.samples import Samples
-
-LossFunction = Callable[[Any, Tensor], Tensor]  # of the output and the targets: a batch's mean
-Metric = Callable[[Any, Tensor], Tensor | float]  # the same
-
-
-@dataclass(frozen=True)
-class Objective:
-    loss_fn: LossFunction
-    metrics: Mapping[str, Metric] = field(default_factory=dict)
-    metrics_in_training: bool = True
-
-    def names(self, training: bool) -> list[str]:
-        return ["loss", *self._metrics(training)]
-
-    def zeros(self, training: bool) -> Array:
-        return np.zeros(len(self.names(training)))
-
-    def sums(self, count: int, loss: Tensor, *scored: Any, training: bool = True) -> Array:
-        """Over `count` samples, in the order of `names`. `scored` is the output and the targets."""
-        sums = [loss.item() * count]
-        if metrics := self._metrics(training):
-            with no_grad():
-                sums += [float(metric(*scored)) * count for metric in metrics.values()]
-        return np.array(sums)
-
-    def _metrics(self, training: bool) -> Mapping[str, Metric]:
-        return self.metrics if self.metrics_in_training or not training else {}
+from impl.distributed.groups import require_member
+from impl.distributed.objects import all_gather_states
+from impl.parallel.arguments import require_one_type
+from impl.parallel.learner import Learner, Recipe, Setup
+from impl.parallel.local_step import LocalStep
+from impl.parallel.parts import Part, mean
+from impl.parallel.updates import clip
 
 
-def accuracy(output: Tensor, targets: Tensor) -> float:
-    """How often the highest score in dimension 1 is the target's. NaN if there are no classes."""
-    has_classes = isinstance(output, Tensor) and output.ndim == targets.ndim + 1 > 1
-    if not has_classes or output.shape[1] < 2 or output.shape[2:] != targets.shape[1:]:
-        return math.nan
-    return (output.argmax(1) == targets).sum().item() / targets.numel()
+class Gradients(Mapping[str, Tensor]):
+    """By the parameter's name. All are views of `flat`, and assigning to one copies into it."""
+
+    def __init__(self, flat: Tensor, named: dict[str, Tensor]) -> None:
+        self._flat, self._named = flat, named
+
+    @property
+    def flat(self) -> Tensor:
+        return self._flat
+
+    @flat.setter
+    def flat(self, values: Tensor) -> None:
+        self._flat.copy_(values)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._named[name]
+
+    def __setitem__(self, name: str, values: Tensor) -> None:
+        self._named[name].copy_(values)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._named)
+
+    def __len__(self) -> int:
+        return len(self._named)
 
 
-class Strategy(Protocol):
-    """Every rank calls each method with the same arguments.
+class Strategy(Recipe):
+    """Subclass it, and override either hook. Each rank has a copy, and runs them without grad.
 
-    Sums are this rank's part, as `objective.sums` gives them: each sample counts on one rank.
+    They are ordinary Python at every step, and may call any collective.
     """
 
-    objective: Objective
-    compiled: CompiledStep[..., Any] | None  # it gives no warning, since ranks have no terminal
+    state: dict[str, Any]  # this rank's, at first empty. Checkpoints carry what `impl.save` takes.
+    parameters: dict[str, Tensor]  # those that are trained
+    replicas_differ = False  # set it if ranks may have different weights after a step
+    deviation: str | None = "its hooks may change the step"
+
+    def reduce(self, gradients: Gradients) -> None:
+        """Turn this rank's gradients, in place, into those that the optimiser is to use.
+
+        Their plain mean over the ranks is the batch's gradient.
+        """
+        dist.all_reduce(gradients.flat, dist.ReduceOp.AVG)
+
+    def step(self, optimizer: optim.Optimizer) -> None:
+        optimizer.step()
+
+    def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:
+        require_one_type(type(self).__name__, optimizer._parameters())
+
+    def _learner(self, setup: Setup) -> Learner:
+        return _HookedLearner(setup, copy.deepcopy(self))
+
+
+class _HookedLearner(Learner):
+    """Buffers are never exchanged, so each rank has its own."""
+
+    def __init__(self, setup: Setup, strategy: Strategy) -> None:
+        super().__init__(setup)
+        named = {name: each for name, each in self.trained.items() if each.requires_grad}
+        self._strategy, strategy.parameters, strategy.state = strategy, named, {}
+        parameters = list(named.values())
+        size, dtype = sum(map(Tensor.numel, parameters)), parameters[0]._array.dtype
+        self._flat = FlatGradients(
+            parameters, require_member("Strategy", None)._allocate(size, dtype)
+        )
+        views = dict(zip(named, map(wrap, self._flat.places), strict=True))
+        self._gradients = Gradients(wrap(self._flat.flat), views)
+        self._local = LocalStep(self.model, self.objective, setup.compile)
+        self.compiled = self._local.compiled
 
     def train_step(self, samples: Samples, batch: Array) -> Array:
-        """One optimiser step on the samples that `batch` indexes. Returns their sums.
-
-        `.grad` is left as the step used it.
-        """
+        rows, weight = self._grid.share(batch)
+        self._drop_gradients()
+        sums = self._local.learn(samples.take(rows), weight)
+        self._flat.gather()
+        for leaf, place in zip(self._flat.leaves, self._flat.places, strict=True):
+            leaf.grad = place  # also for one that was not used, whose gradient is zero
+        with impl.no_grad():
+            if self._strategy.reduce(self._gradients) is not None:  # type: ignore[func-returns-value]
+                raise TypeError("reduce must change the gradients in place, and return nothing")
+            clip(self.optimizer, self._max_grad_norm)
+            self._strategy.step(self.optimizer)
+        return sums
 
     def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Array]:
-        """How many samples this rank has scored, and their sums."""
+        with self._as_saved():
+            return super().evaluate(samples, batch_size)
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """The whole model's weights, under the names that the plain model gives them."""
+    def predict(self, *inputs: Tensor) -> Any:
+        with self._as_saved():
+            return super().predict(*inputs)
+
+    def part(self, state: Mapping[str, Any]) -> Part:
+        strategy = self._strategy
+        if not strategy.replicas_differ:
+            self._require_same_weights()
+        own = {
+            "kind": type(strategy).__name__,
+            "trained": list(strategy.parameters),
+            "state": strategy.state,
+            "model": self._own_tensors(),
+            "optimizer": state["optimizer"]["state"] if strategy.replicas_differ else {},
+        }
+        return super().part(state)._replace(own=own)
+
+    def adopt(self, own: Mapping[str, Any] | None) -> None:
+        is_fitting = own is not None and own["trained"] == list(self._strategy.parameters)
+        self._strategy.state = copy.deepcopy(own["state"]) if own and is_fitting else {}
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        """Those of the model's state that ranks need not agree on."""
+        return {
+            name: each.detach()
+            for name, each in self.model.state_dict(keep_vars=True).items()
+            if self._strategy.replicas_differ or not isinstance(each, nn.Parameter)
+        }
+
+    @contextmanager
+    def _as_saved(self) -> Iterator[None]:
+        """For the block, the model is the mean of the replicas."""
+        own = copy.deepcopy(self._own_tensors())
+        if own:
+            self.model.load_state_dict(mean(all_gather_states(own)), strict=False)
+        try:
+            yield
+        finally:
+            self.model.load_state_dict(own, strict=False)
+
+    def _require_same_weights(self) -> None:
+        """Or a checkpoint, which has only the first rank's, would lose the others'."""
+        weights = self._strategy.parameters.values()
+        sums = [zlib.crc32(each.detach().contiguous().numpy().data) for each in weights]
+        if any(each != sums for each in all_gather_states(sums)):
+            raise RuntimeError(
+                f"{type(self._strategy).__name__} has left the ranks with different weights. "
+                "If that is meant, give it the attribute replicas_differ = True."
+            )

@@ -35,20 +35,28 @@ class Content(NamedTuple):
 
 
 def write(f: File, tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> None:
+    content = encode(tensors, notes)
+    if Path(f).suffix == ".gz":
+        content = gzip.compress(content, 6, mtime=0)
+    write_atomically(Path(f), content)
+
+
+def encode(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> bytes:
     # safetensors writes an array's memory as it lies, so it must lie in C order.
     arrays = {name: np.asarray(x.numpy(force=True), order="C") for name, x in tensors.items()}
     notes = {**notes, "format": str(FORMAT_VERSION), "sha256": _BLANK}
     content = _with_metadata(
         safetensors.numpy.save(arrays), {PREFIX + k: x for k, x in notes.items()}
     )
-    content = content.replace(_entry(_BLANK), _entry(hashlib.sha256(content).hexdigest()), 1)
-    if Path(f).suffix == ".gz":
-        content = gzip.compress(content, 6, mtime=0)
-    write_atomically(Path(f), content)
+    return content.replace(_entry(_BLANK), _entry(hashlib.sha256(content).hexdigest()), 1)
 
 
 def read(f: File) -> Content:
-    content = Path(f).read_bytes()
+    return decode(f, Path(f).read_bytes())
+
+
+def decode(f: File, content: bytes) -> Content:
+    """`f` is for messages."""
     try:
         if content.startswith(_GZIP) and content[8:9] != b"{":
             content = gzip.decompress(content)

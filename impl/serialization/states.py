@@ -21,16 +21,21 @@ def save(obj: Any, f: File) -> None:
 
     The file at `f` is replaced whole or not at all. A name that ends in .gz gets it gzipped.
     """
-    tensors: dict[str, Tensor] = {}
-    structure = _describe(obj, "", tensors)
-    is_flat = structure == {"dict": [[name, {"tensor": name}] for name in tensors]}
-    container.write(f, tensors, {} if is_flat else {"structure": json.dumps(structure)})
+    container.write(f, *_flattened(obj))
 
 
 def load(f: File, map_location: Device = None, *, weights_only: bool = True) -> Any:
     """Read a safetensors file, ours or another program's. It holds only data, whatever the flag."""
     require_available(map_location)
     return nested(f, container.read(f))
+
+
+def to_bytes(obj: Any) -> bytes:
+    return container.encode(*_flattened(obj))
+
+
+def from_bytes(content: bytes) -> Any:
+    return nested("a message", container.decode("a message", content))
 
 
 def nested(f: File, content: Content) -> Any:
@@ -40,6 +45,13 @@ def nested(f: File, content: Content) -> Any:
         return _rebuild(json.loads(content.notes["structure"]), content.tensors)
     except (ValueError, LookupError, TypeError, RecursionError):
         raise DamagedFileError(f"{f} is damaged: its structure cannot be read") from None
+
+
+def _flattened(obj: Any) -> Content:
+    tensors: dict[str, Tensor] = {}
+    structure = _describe(obj, "", tensors)
+    is_flat = structure == {"dict": [[name, {"tensor": name}] for name in tensors]}
+    return Content(tensors, {} if is_flat else {"structure": json.dumps(structure)})
 
 
 def _describe(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:

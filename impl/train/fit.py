@@ -8,7 +8,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from impl.distributed.launcher.packing import PackingError, pack
-from impl.train.arguments import whole
+from impl.parallel.arguments import whole
+from impl.parallel.parts import Part, assemble
+from impl.train import handover
 from impl.train.callbacks import Callback
 from impl.train.checkpoints import Checkpoints
 from impl.train.state import TrainState, modes_kept
@@ -61,9 +63,16 @@ class Fit:
         for each in self._callbacks:
             getattr(each, method)(self._trainer)
 
-    def at_pause(self, by_rank: list[Any]) -> bool:
+    def answer(self, by_rank: list[Any]) -> Any:
+        if not isinstance(by_rank[0], handover.Request):
+            return self._at_pause(by_rank)
+        # A rank's question clears its summons.
+        self._trainer._supervisor.summons |= self.is_stopped or self.is_leg_over
+        return handover.answer(by_rank, self._last)
+
+    def _at_pause(self, parts: list[Part]) -> bool:
         """Whether these ranks go on."""
-        self._last = by_rank[0]
+        self._last = assemble(parts)
         self.adopt_last_pause()
         state = self._state
         due = [each for each in self._by_step if state.steps % each.every == 0]

@@ -10,7 +10,7 @@ from impl.backend import Array
 from impl.data.order import batches, epoch_order
 from impl.data.samples import Samples
 from impl.generator import select_stream
-from impl.parallel.strategy import Strategy
+from impl.parallel.learner import Learner
 from impl.train.state import EpochResult, TrainState
 from impl.train.tally import Meter, Tally
 
@@ -31,19 +31,19 @@ class Course:
         return f"{samples} samples{checksum}, {'shuffled' if self.shuffle else 'in order'}"
 
 
-def warm_up(strategy: Strategy, state: TrainState, train: Samples, batch_size: int) -> None:
-    """Load the kernels and record a step of each size, with a few steps. Then undo those."""
-    saved, every = state.state_dict(), batches(epoch_order(len(train), 0, 0), batch_size)
-    state.model.train()
+def warm_up(learner: Learner, train: Samples, batch_size: int) -> None:
+    """Load the kernels and record a step of each size. Load a state afterwards: these are steps."""
+    every = batches(epoch_order(len(train), 0, 0), batch_size)
+    learner.model.train()
+    select_stream(0, dist.get_rank())
     for batch in (every[0], every[-1]) * _WARM_UP_STEPS:
-        strategy.train_step(train, batch)
-    state.load_state_dict(saved)
+        learner.train_step(train, batch)
 
 
-def step(strategy: Strategy, state: TrainState, train: Samples, batch: Array) -> Array:
+def step(learner: Learner, state: TrainState, train: Samples, batch: Array) -> Array:
     """Returns this rank's part of the batch's sums."""
     select_stream(state.seed, state.epoch, state.step, dist.get_rank())
-    sums = strategy.train_step(train, batch)
+    sums = learner.train_step(train, batch)
     if state.schedule:
         state.schedule.step()
     state.step += 1
@@ -51,16 +51,16 @@ def step(strategy: Strategy, state: TrainState, train: Samples, batch: Array) ->
     return sums
 
 
-def evaluate(strategy: Strategy, state: TrainState, samples: Samples, batch_size: int) -> Tally:
+def evaluate(learner: Learner, state: TrainState, samples: Samples, batch_size: int) -> Tally:
     state.model.eval()
     select_stream(state.seed, state.epoch, state.step, dist.get_rank())
     meter = Meter()
-    scored, sums = strategy.evaluate(samples, batch_size)
-    return meter.stop(scored, strategy.objective.names(training=False), sums)
+    scored, sums = learner.evaluate(samples, batch_size)
+    return meter.stop(scored, learner.objective.names(training=False), sums)
 
 
 def fit(
-    strategy: Strategy,
+    learner: Learner,
     state: TrainState,
     train: Samples,
     validation: Samples | None,
@@ -68,9 +68,9 @@ def fit(
 ) -> Iterator[Tally]:
     """Train, and yield the tally of each stretch between two pauses. An epoch's end is one.
 
-    At a pause no clock runs, and rank 0's `state` is all that is needed to go on.
+    At a pause no clock runs, and the ranks' parts of the state are all that is needed to go on.
     """
-    count, objective = len(train), strategy.objective
+    count, objective = len(train), learner.objective
     if state.order != (order := course.order(count)):  # a place in other data means nothing here
         state.order, state.step, state.tally = order, 0, Tally()
     while state.epoch < course.epochs:
@@ -80,19 +80,19 @@ def fit(
             state.model.train()
             meter, sums = Meter(), objective.zeros(training=True)
             for batch in stretch:
-                sums += step(strategy, state, train, batch)
+                sums += step(learner, state, train, batch)
             samples = 0 if dist.get_rank() else sum(map(len, stretch))
             tally = meter.stop(samples, objective.names(training=True), sums)
             state.tally += tally
             if state.tally.samples == count:
-                _end_epoch(strategy, state, validation, course)
+                _end_epoch(learner, state, validation, course)
             yield tally
 
 
 def _end_epoch(
-    strategy: Strategy, state: TrainState, validation: Samples | None, course: Course
+    learner: Learner, state: TrainState, validation: Samples | None, course: Course
 ) -> None:
-    scores = evaluate(strategy, state, validation, course.evaluation_batch) if validation else None
+    scores = evaluate(learner, state, validation, course.evaluation_batch) if validation else None
     rate = state.optimizer.param_groups[0].get("lr")
     state.history.append(
         EpochResult(state.epoch + 1, state.tally, scores, dist.get_world_size(), rate)

@@ -6,17 +6,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 import impl
 import impl.distributed as dist
 from impl.data.samples import Samples
 from impl.distributed.launcher.job import Job
+from impl.distributed.launcher.packing import Abridged
 from impl.distributed.launcher.process import once_per_process
 from impl.distributed.world import joined
-from impl.parallel.shards import data_parallel
-from impl.parallel.strategy import Objective, Strategy
-from impl.train import loop
+from impl.parallel.learner import Learner, Recipe, Setup, start
+from impl.parallel.objective import Objective
+from impl.train import handover, loop
 from impl.train.state import TrainState
 from impl.train.tally import Tally
 
@@ -29,10 +31,20 @@ class Kit:
 
     state: TrainState
     objective: Objective
-    shards: int | None
+    recipe: Recipe
+    max_grad_norm: float | None
     transport: str
+    link: dist.Link | None
     threads: int
     compile: bool
+
+    def hollow(self) -> Abridged:
+        """It arrives with zeros, which take up no memory, where a rank will fetch its own part."""
+        state = replace(self.state, strategy=None)
+        kept = [x for each in state.optimizer.state.values() for x in each.values()]
+        tensors = [x for x in (*state.model.state_dict().values(), *kept) if impl.is_tensor(x)]
+        zeros = {id(x._array): (np.zeros, (x._array.shape, x._array.dtype)) for x in tensors}
+        return Abridged(replace(self, state=state), zeros)
 
 
 class Sample(NamedTuple):
@@ -52,14 +64,14 @@ def train(
     interval: int,
 ) -> None:
     """Reports lists of samples, and why it runs eagerly. At a pause, asks whether to go on."""
-    state, since = kit.state, Tally()
-    unsent, sent_at, reason = [], 0.0, None
-    with _strategy(job, kit) as strategy:
+    since, unsent, sent_at, reason = Tally(), [], 0.0, None
+    with _learner(job, kit) as (learner, state):
+        handover.fetch(job, learner, state)
         finer = replace(course, pauses=(*course.pauses, interval))
-        for tally in loop.fit(strategy, state, data, validation, finer):
+        for tally in loop.fit(learner, state, data, validation, finer):
             since += tally
             if not (job.rank or reason) and (
-                reason := strategy.compiled and strategy.compiled.reason
+                reason := learner.compiled and learner.compiled.reason
             ):
                 job.report(reason)
             if not state.step or state.steps % interval == 0:
@@ -72,23 +84,26 @@ def train(
                 if unsent and job.rank == 0:
                     job.report(unsent)
                 unsent, sent_at = [], time.monotonic()
-            if is_due and not job.ask(None if job.rank else state.state_dict()):
+            if is_due and not handover.hand_in(job, learner, state):
                 return
 
 
 def evaluate(job: Job, kit: Kit, data: Samples, batch_size: int) -> Tally:
-    with _strategy(job, replace(kit, shards=None)) as strategy:
-        return loop.evaluate(strategy, kit.state, data, batch_size)
+    with _learner(job, kit) as (learner, state):
+        state.model.load_state_dict(job.ask(handover.Request(learner.layout))["model"])
+        return loop.evaluate(learner, state, data, batch_size)
 
 
 @contextmanager
-def _strategy(job: Job, kit: Kit) -> Iterator[Strategy]:
+def _learner(job: Job, kit: Kit) -> Iterator[tuple[Learner, TrainState]]:
     model, optimizer = kit.state.model, kit.state.optimizer
+    setup = Setup(
+        model, optimizer, kit.objective, kit.max_grad_norm, kit.compile, allow_unused=True
+    )
     limits = once_per_process("threads", lambda: threadpool_limits(kit.threads))
-    with limits, joined(job, kit.transport):
-        yield data_parallel(
-            model, optimizer, kit.objective, kit.shards, allow_unused=True, compile=kit.compile
-        )
+    with limits, joined(job, kit.transport, link=kit.link):
+        learner = start(kit.recipe, setup)
+        yield learner, replace(kit.state, model=learner.model)
 
 
 def _is_any_summoned(job: Job) -> bool:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from impl import nn, optim
+from impl.parallel.learner import Recipe
+from impl.parallel.parts import require_kind
 from impl.train.tally import Tally
 
 PLACE = ("seed", "epoch", "step", "steps", "order")
@@ -56,16 +58,18 @@ class TrainState:
     order: str = ""  # the samples that the current epoch runs through, in words
     tally: Tally = field(default_factory=Tally)  # of the current epoch. Its samples are used up.
     history: list[EpochResult] = field(default_factory=list)
+    strategy: list[dict[str, Any]] | None = None  # each rank's own. Only the driver has this.
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, which training does not change."""
-        parts = {
+        return copy.deepcopy(self.view()) | {"strategy": self.strategy}
+
+    def view(self) -> dict[str, Any]:
+        """What a rank has of that, in the memory that it trains in."""
+        return {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "schedule": self.schedule and self.schedule.state_dict(),
-        }
-        return {
-            **copy.deepcopy(parts),
             **{name: getattr(self, name) for name in PLACE},
             "kinds": self._kinds(),
             "tally": asdict(self.tally),
@@ -83,11 +87,13 @@ class TrainState:
         vars(self).update({name: saved[name] for name in PLACE})
         self.tally = Tally(**saved["tally"])
         self.history = list(map(EpochResult.from_dict, saved["history"]))
+        self.strategy = saved.get("strategy")
 
-    def load_checkpoint(self, path: Path, saved: Mapping[str, Any]) -> None:
+    def load_checkpoint(self, path: Path, saved: Mapping[str, Any], recipe: Recipe) -> None:
         """All of it or nothing. `path` is for the message."""
         before = self.state_dict()
         try:
+            require_kind(saved, recipe)
             self.load_state_dict(saved)
         except (RuntimeError, ValueError, LookupError, TypeError) as error:
             self.load_state_dict(before)

@@ -63,7 +63,7 @@ class Team:
 
         return max(1, int(cpu_count() * _SHARE_OF_CORES) // threads)
 
-    def gather(self, size: int, task: Task[Any], *, or_fewer: bool = False) -> int:
+    def gather(self, size: int, task: Task[Any], *, fewest: int | None = None) -> int:
         """Get the workers for a task. Returns how many there are."""
         if self.client is None and size == 1:
             self._dismiss()
@@ -80,8 +80,8 @@ class Team:
             atexit.register(self._cleanup.close)  # later than Dask's own, so that it runs earlier
             self._workers.callback(atexit.unregister, self._cleanup.close)
         try:
-            pack(task.kit)  # or the workers would start in vain
-            return len(self._pool.start(self._timeout, fewest=1 if or_fewer else size).addresses)
+            pack(task.kit.hollow())  # or the workers would start in vain
+            return len(self._pool.start(self._timeout, fewest=fewest).addresses)
         except RankError:
             raise
         except (DistributedError, PackingError) as error:
@@ -101,7 +101,7 @@ class Team:
                 x and self._pool.share(role, x, task.versions[role])
                 for role, x in task.data.items()
             ]
-            args, timeout = (task.kit, *shared, *task.args), self._timeout
+            args, timeout = (task.kit.hollow(), *shared, *task.args), self._timeout
             return self._pool.run(
                 task.function, args, size, timeout=timeout, supervisor=task.supervisor
             )[0]

@@ -6,7 +6,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -15,7 +15,8 @@ import impl
 from impl import nn, optim
 from impl.compiler import EagerWarning
 from impl.data.samples import Samples, Tensors, as_samples
-from impl.distributed.errors import WorkerLostError, named
+from impl.distributed import Link
+from impl.distributed.errors import DistributedError, WorkerLostError, named
 from impl.distributed.header import FRAMEWORK
 from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S
 from impl.distributed.launcher.watch import GRACE_S, Supervisor
@@ -23,15 +24,19 @@ from impl.distributed.spawning import check_connection
 from impl.files import held
 from impl.generator import own_stream
 from impl.optim.lr_scheduler import LRScheduler
-from impl.parallel.shards import require_shardable
-from impl.parallel.strategy import LossFunction, Objective
+from impl.parallel import Pipeline, TensorParallel
+from impl.parallel.arguments import norm_limit, require_trainable, whole
+from impl.parallel.catalogue import recipe_for
+from impl.parallel.ddp import DDP
+from impl.parallel.learner import Recipe
+from impl.parallel.objective import LossFunction, Objective
 from impl.serialization.container import File
-from impl.train import arguments, ranks, recovery
-from impl.train.arguments import whole
+from impl.train import handover, ranks, recovery
 from impl.train.callbacks import Callback
 from impl.train.checkpoints import Checkpoints
 from impl.train.fit import Fit
 from impl.train.loop import Course
+from impl.train.metrics import default_metrics, named_metrics
 from impl.train.monitor import Monitor
 from impl.train.state import TrainState
 from impl.train.team import Task, Team, UnavailableError
@@ -54,6 +59,8 @@ class Trainer:
         scheduler: Any = None,
         metrics: Any = None,
         *,
+        strategy: str | Recipe = "ddp",
+        max_grad_norm: float | None = None,
         schedule: LRScheduler | None = None,
         monitor: Monitor | None = None,
         checkpoints: File | None = None,
@@ -64,34 +71,35 @@ class Trainer:
         compile: bool = True,
         threads: int = 1,
         transport: str = "auto",
+        link: Link | None = None,
         timeout: float = DEFAULT_TIMEOUT_S,
     ) -> None:
         if isinstance(scheduler, LRScheduler) and schedule is None:  # what torch means by the word
             scheduler, schedule = None, scheduler
-        arguments.require_trainable(model, optimizer, schedule, loss_fn)
+        require_trainable(model, optimizer, schedule, loss_fn)
         if not isinstance(monitor, Monitor | None):
             raise TypeError(f"monitor must be a Monitor, not {monitor!r}")
         self.loss_fn, self.monitor = loss_fn, monitor or Monitor()
         self._folder = None if checkpoints is None else Path(checkpoints).absolute()
         self.checkpoints = self._folder  # of the latest fit, as are the next three
         self.first_epoch, self.resumed, self._has_returned = 0, False, False
-        self._metrics = None if metrics is None else arguments.named_metrics(metrics)
+        self._metrics = None if metrics is None else named_metrics(metrics)
         self._checkpoint_every = _optional("checkpoint_every", checkpoint_every)
         self._shards, self._threads = _optional("shards", shards), whole("threads", threads)
         self._retries, self._transport = whole("retries", retries, 0), transport
         if not isinstance(compile, bool):
             raise TypeError(f"compile must be True or False, not {compile!r}")
         self._compile = compile
-        if shards:
-            require_shardable(model)
+        self._recipe, self._link = recipe_for(strategy, shards), link
+        self._max_grad_norm = norm_limit(max_grad_norm)
         seed = impl.randint(2**62, ()).item() if seed is None else whole("seed", seed, 0)
         self._state = TrainState(model, optimizer, schedule, seed)
         self._fit: Fit | None = None
         self._supervisor = Supervisor()
         self._busy, self._is_closed = threading.RLock(), False
-        self._wanted = _workers(workers)
+        self._wanted = self._checked(workers)
         self._team = Team(scheduler or "processes", timeout)
-        check_connection(transport, timeout, self._team.client)
+        check_connection(transport, timeout, self._team.client, link)
         self._size = self._size_for(None)
 
     @property
@@ -162,7 +170,11 @@ class Trainer:
     def evaluate(self, data: Any, batch_size: int = 256) -> dict[str, float]:
         """The mean loss and metrics, with each sample scored once."""
         samples, args = self._samples("data", data), (whole("batch_size", batch_size),)
-        task = Task(ranks.evaluate, self._kit(samples), {"scored": samples}, args, Supervisor())
+        kit, weights = self._kit(samples), {"model": self.model.state_dict()}
+        if self._fit or not isinstance(kit.recipe, Pipeline | TensorParallel):
+            kit = replace(kit, recipe=DDP())
+        supervisor = Supervisor(on_question=lambda requests: handover.answer(requests, weights))
+        task = Task(ranks.evaluate, kit, {"scored": samples}, args, supervisor)
         with self._in_use():
             if self._fit:  # from a callback, while the workers are taken
                 return self._team.run_here(task).means
@@ -170,7 +182,7 @@ class Trainer:
 
     def resize(self, workers: Workers) -> None:
         """At once from a callback, and from another thread within the monitor's interval."""
-        self._wanted = _workers(workers)
+        self._wanted = self._checked(workers)
         size, self._size = self._size, self._size_for(self._fit.batch_size if self._fit else None)
         if self._fit and size != self._size:
             self._fit.is_leg_over = self._supervisor.summons = True
@@ -217,7 +229,7 @@ class Trainer:
         fit.is_leg_over = False
         fit.remember()
         task = Task(
-            ranks.train, kit, data, args, Supervisor(self._hear, fit.at_pause), fit.data_versions
+            ranks.train, kit, data, args, Supervisor(self._hear, fit.answer), fit.data_versions
         )
         try:
             self._run(task, lambda: fit.steps, fit.adopt_last_pause)
@@ -243,15 +255,21 @@ class Trainer:
 
         def attempt() -> R:
             try:
-                size = self._team.gather(wanted := self._size, task, or_fewer=has_lost)
+                wanted = self._size
+                size = self._team.gather(
+                    wanted, task, fewest=self._fitting(1) if has_lost else None
+                )
                 if size < wanted:
-                    self._wanted = self._size = size
+                    self._wanted = self._size = size = self._fitting(size)
                     self._warn(f"No worker took the place of the lost one. Going on with {size}.")
-                if fit := self._fit:
+                if self._fit:
                     self.monitor._note(f"training from step {self.steps} with workers={size}")
-                    task.supervisor.summons |= fit.is_stopped or fit.is_leg_over
                 return self._team.run(size, task)
             except UnavailableError as cause:
+                if (fewest := self._fitting(1)) > 1:
+                    raise DistributedError(
+                        f"the strategy needs {fewest} workers, but {cause}"
+                    ) from None
                 self._warn(f"Using one worker, in this process, because {cause}")
             self._team.leave_cluster()
             self._wanted = self._size = 1
@@ -277,7 +295,7 @@ class Trainer:
         self.resumed = bool(found and found[1]["steps"] > self.steps)
         self._has_returned = False
         if found and self.resumed:
-            self._state.load_checkpoint(*found)
+            self._state.load_checkpoint(*found, self._recipe)
             if self._state.order != order:
                 self._warn(f"{found[0]} was trained on {self._state.order}, and this is {order}.")
         self.monitor._follow(self._state)
@@ -303,7 +321,26 @@ class Trainer:
         if self._wanted != "auto":
             return self._wanted
         fed = batch_size and max(1, batch_size // _SAMPLES_PER_RANK)
-        return min(filter(None, (self._team.natural_size(self._threads), fed, self._shards)))
+        limits = self._team.natural_size(self._threads), fed, self._shards
+        return self._fitting(min(filter(None, limits)))
+
+    def _checked(self, workers: Any) -> Workers:
+        if workers == "auto":
+            self._fitting(1)
+            return "auto"
+        count = whole("workers", workers, otherwise=', or "auto"')
+        self._recipe.check(self.model, self.optimizer, count)
+        return count
+
+    def _fitting(self, most: int) -> int:
+        """The most workers up to that which suit the strategy, or else the fewest that it needs."""
+        fewest = self._recipe.fewest_workers
+        for count in range(most - most % fewest, fewest, -fewest):
+            with suppress(ValueError):
+                self._recipe.check(self.model, self.optimizer, count)
+                return count
+        self._recipe.check(self.model, self.optimizer, fewest)
+        return fewest
 
     def _samples(self, name: str, data: Any) -> Samples:
         reals = (each.dtype for each in self.model.parameters() if each.is_floating_point())
@@ -311,10 +348,17 @@ class Trainer:
 
     def _kit(self, samples: Any) -> ranks.Kit:
         with own_stream(0):  # a data set may draw
-            metrics = arguments.default_metrics(samples) if self._metrics is None else self._metrics
+            metrics = default_metrics(samples) if self._metrics is None else self._metrics
         objective = Objective(self.loss_fn, metrics)
         return ranks.Kit(
-            self._state, objective, self._shards, self._transport, self._threads, self._compile
+            self._state,
+            objective,
+            self._recipe,
+            self._max_grad_norm,
+            self._transport,
+            self._link,
+            self._threads,
+            self._compile,
         )
 
     def _warn(self, text: str, kind: type[Warning] = RuntimeWarning) -> None:
@@ -322,10 +366,6 @@ class Trainer:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
         ours = sum(1 for _ in itertools.takewhile(lambda file: file.startswith(FRAMEWORK), files))
         warnings.warn(text, kind, stacklevel=ours + 1)
-
-
-def _workers(value: Any) -> Workers:
-    return "auto" if value == "auto" else whole("workers", value, otherwise=', or "auto"')
 
 
 def _optional(name: str, value: Any) -> int | None:

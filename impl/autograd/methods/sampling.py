@@ -21,7 +21,7 @@ def uniform_(
 ) -> Tensor:
     if low > to:
         raise RuntimeError(f"uniform_ cannot draw from {low} to {to}")
-    return input.copy_(_like(input, sampling.uniform, generator) * (to - low) + low)
+    return input.copy_(_like(input, sampling.uniform, generator).mul_(to - low).add_(low))
 
 
 def normal_(input: Tensor, mean: float = 0, std: float = 1, *, generator: Source = None) -> Tensor:

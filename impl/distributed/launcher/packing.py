@@ -5,7 +5,7 @@ import marshal
 import pickle
 import types
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -33,6 +33,24 @@ def pack(value: Any, by_value: Sequence[types.ModuleType] = ()) -> bytes:
     except Exception as error:
         raise PackingError(f"a value cannot be sent to another process: {error}") from error
     return buffer.getvalue()
+
+
+class Abridged:
+    """It arrives as `value`, with some objects in that made anew on arrival instead of sent."""
+
+    def __init__(self, value: Any, recipes: Mapping[int, tuple[Any, ...]]) -> None:
+        """`recipes` has a function and its arguments, by the id of each such object."""
+        self._value, self._recipes = value, recipes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        recipes = self._recipes
+
+        class Pickler(_Pickler):
+            def reducer_override(self, each: Any) -> Any:
+                return recipes.get(id(each)) or super().reducer_override(each)
+
+        Pickler(buffer := io.BytesIO()).dump(self._value)
+        return pickle.loads, (buffer.getvalue(),)
 
 
 def copies(value: Any, count: int) -> list[Any]:

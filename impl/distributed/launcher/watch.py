@@ -32,6 +32,10 @@ from impl.distributed.launcher.stalls import Stalls
 GRACE_S = 2  # how long ranks get to stop after one has failed, or to part after all are done
 
 
+class ByRank(list[Any]):
+    """What `on_question` returns to give each rank an answer of its own."""
+
+
 @dataclass
 class Supervisor:
     """What the driver does while a job runs. Any thread may set the last two."""
@@ -96,8 +100,7 @@ class Watch:
             case Question(value):
                 self._questions[rank] = value
                 if self._questions.keys() == self._working and not self._aborted:
-                    by_rank = [self._questions.pop(each) for each in sorted(self._working)]
-                    self._order(Answer(self._supervisor.on_question(by_rank)))
+                    self._answer(sorted(self._working))
             case Output(stream, text):
                 print(text, end="", file=getattr(sys, stream), flush=True)
             case Stall():
@@ -118,6 +121,11 @@ class Watch:
                 del self._last_heard[rank]
             case Failure():
                 self._fail(message)
+
+    def _answer(self, ranks: list[int]) -> None:
+        answer = self._supervisor.on_question([self._questions.pop(rank) for rank in ranks])
+        for rank in ranks:
+            self._send(rank, Answer(answer[rank] if isinstance(answer, ByRank) else answer))
 
     def _heed_supervisor(self) -> None:
         if self._supervisor.summons:

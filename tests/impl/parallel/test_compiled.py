@@ -13,8 +13,9 @@ from impl.compiler import EagerWarning
 from impl.data.samples import Tensors
 from impl.distributed.transports import heaps
 from impl.parallel import DistributedDataParallel, data_parallel
-from impl.parallel.shards import data_parallel as strategy_for
-from impl.parallel.strategy import Objective, accuracy
+from impl.parallel.catalogue import recipe_for
+from impl.parallel.learner import Setup, start
+from impl.parallel.objective import Objective, accuracy
 from tests.impl.train import small
 
 
@@ -36,8 +37,9 @@ def test_a_strategy_replays_with_the_eager_bits(on_ranks, transport, variant):
         with mock.patch.multiple(
             data_parallel, spans_hosts=lambda _: variant == "overlap", _OVERLAPPED_BUCKET_MB=0
         ):
-            strategy = strategy_for(
-                *parts, 4 * (variant == "shards"), allow_unused=True, compile=compile
+            strategy = start(
+                recipe_for("ddp", 4 if variant == "shards" else None),
+                Setup(*parts, compile=compile, allow_unused=True),
             )
         before = dist.ledger()["all_reduce"]
         sums = [strategy.train_step(samples, np.arange(n, n + 14)).tolist() for n in range(8)]

@@ -10,8 +10,9 @@ import impl.distributed as dist
 from impl import models, nn
 from impl.data.samples import Tensors
 from impl.parallel import DistributedDataParallel
-from impl.parallel.ddp import DDPStrategy
-from impl.parallel.strategy import Objective
+from impl.parallel.ddp import DDPLearner
+from impl.parallel.learner import Setup
+from impl.parallel.objective import Objective
 from reference_torch import models as torch_models
 from tests.torch_oracle import assert_close, torch_state
 
@@ -31,9 +32,9 @@ def test_gradients_and_weights_equal_one_torch_process(on_ranks, ranks, transpor
     batches = np.split(np.arange(68), [42, 65, 67])
 
     def work(rank):
-        model = seeded_mlp(rank)  # the strategy must start from rank 0's
+        model = seeded_mlp(0)
         optimizer = impl.optim.SGD(model.parameters(), lr=0.5)
-        strategy = DDPStrategy(model, optimizer, Objective(nn.CrossEntropyLoss()))
+        strategy = DDPLearner(Setup(model, optimizer, Objective(nn.CrossEntropyLoss())))
         steps = []
         for batch in batches:
             (loss,) = strategy.train_step(Tensors(impl.tensor(INPUTS), impl.tensor(LABELS)), batch)

@@ -6,8 +6,9 @@ import impl
 import impl.distributed as dist
 from impl import nn
 from impl.data.samples import Tensors
-from impl.parallel.ddp import DDPStrategy
-from impl.parallel.strategy import Objective
+from impl.parallel.ddp import DDPLearner
+from impl.parallel.learner import Setup
+from impl.parallel.objective import Objective
 from tests.torch_oracle import assert_close, torch_state
 
 RANDOM = np.random.default_rng(0)
@@ -64,7 +65,7 @@ def test_a_converted_model_trains_as_one_torch_process_does(on_ranks):
     def work(rank):
         model = nn.SyncBatchNorm.convert_sync_batchnorm(with_batch_norm(impl))
         optimizer = impl.optim.SGD(model.parameters(), lr=0.5)
-        strategy = DDPStrategy(model, optimizer, Objective(nn.CrossEntropyLoss()))
+        strategy = DDPLearner(Setup(model, optimizer, Objective(nn.CrossEntropyLoss())))
         for batch in batches:
             strategy.train_step(Tensors(impl.tensor(inputs), impl.tensor(labels)), batch)
         if rank == 0:

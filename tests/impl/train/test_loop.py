@@ -5,8 +5,9 @@ import impl
 from impl import models, nn
 from impl.data.bundled import load_mnist
 from impl.data.samples import Tensors
-from impl.parallel.ddp import DDPStrategy
-from impl.parallel.strategy import Objective, accuracy
+from impl.parallel.ddp import DDPLearner
+from impl.parallel.learner import Setup
+from impl.parallel.objective import Objective, accuracy
 from impl.train import loop
 from impl.train.state import TrainState
 
@@ -17,16 +18,18 @@ def train_on_mnist(rank, warm):
         Tensors(impl.from_numpy(data.standardise(split.inputs[:n])), impl.tensor(split.labels[:n]))
         for split, n in [(data.train, 5000), (data.test, None)]
     )
-    impl.manual_seed(rank)
+    impl.manual_seed(0)
     model = models.mlp(data.input_shape, 10, (128, 64))
     optimizer = impl.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     objective = Objective(nn.CrossEntropyLoss(), {"accuracy": accuracy})
-    strategy, state = DDPStrategy(model, optimizer, objective), TrainState(model, optimizer)
+    strategy, state = DDPLearner(Setup(model, optimizer, objective)), TrainState(model, optimizer)
     if warm:
-        loop.warm_up(strategy, state, train, 64)
+        before = state.state_dict()
+        loop.warm_up(strategy, train, 64)
+        state.load_state_dict(before)
     list(loop.fit(strategy, state, train, test, loop.Course(3, 64, 1000, pauses=[7] * warm)))
     return state.history, {
-        name: each.numpy().tobytes() for name, each in strategy.state_dict().items()
+        name: each.numpy().tobytes() for name, each in model.state_dict().items()
     }
 
 
@@ -72,7 +75,7 @@ def test_dropout_masks_follow_the_seed_the_step_and_the_rank(on_ranks):
         model, masks = nn.Sequential(nn.Dropout(), nn.Linear(64, 2)), []
         model[0].register_forward_hook(lambda _, args, out: masks.append(out.numpy().tobytes()))
         optimizer = impl.optim.SGD(model.parameters())
-        strategy = DDPStrategy(model, optimizer, Objective(nn.CrossEntropyLoss()))
+        strategy = DDPLearner(Setup(model, optimizer, Objective(nn.CrossEntropyLoss())))
         samples = Tensors(impl.ones(4, 64), impl.zeros(4).long())
         impl.rand(draws_before)
         list(loop.fit(strategy, TrainState(model, optimizer), samples, None, loop.Course(2, 2, 2)))

@@ -1,44 +1,45 @@
-"""The part of a training step that strategies compile: from a batch's rows to the update."""
+"""What a rank that runs every layer compiles: from a batch's rows to the update."""
 
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from impl import Tensor, nn, optim
+from impl import Tensor, nn
 from impl.backend import Array
-from impl.compiler import CompiledStep
+from impl.compiler.compiled import QuietStep
 from impl.data.samples import Batch
-from impl.parallel.strategy import LossFunction, Objective
+from impl.parallel.objective import LossFunction, Objective
 from impl.parallel.sync_batch_norm import samples_uncounted
 
 
-class Learner:
-    """With no optimiser, it stops at the gradients."""
+class LocalStep:
+    """With no `update`, it stops at the gradients."""
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: optim.Optimizer | None,
         objective: Objective,
         compile: bool,
+        update: Callable[[], None] | None = None,
     ) -> None:
         self._objective, self._is_scored = objective, len(objective.names(training=True)) > 1
         step = functools.partial(
             _step,
             model=model,
-            optimizer=optimizer,
+            update=update,
             loss_fn=objective.loss_fn,
             is_scored=self._is_scored,
         )
-        self.compiled = CompiledStep(step, warn=False) if compile else None
+        self.compiled = QuietStep(step) if compile else None
         self._step: Callable[..., Any] = self.compiled or step
 
     def learn(self, batch: Batch, weight: float) -> Array:
-        """Backward starts from the mean loss times `weight`. Returns the batch's sums."""
+        """Backward starts from the mean loss times `weight`. Returns the sums of what counts."""
         result = self._step(weight, batch.rows, *batch.tensors)
-        count = len(batch.tensors[-1] if batch.rows is None else batch.rows)
-        return self._objective.sums(count, *result if self._is_scored else (result,))
+        if not weight:
+            return self._objective.zeros(training=True)
+        return self._objective.sums(batch.size, *result if self._is_scored else (result,))
 
 
 def _step(
@@ -46,7 +47,7 @@ def _step(
     rows: Tensor | None,
     *tensors: Tensor,
     model: nn.Module,
-    optimizer: optim.Optimizer | None,
+    update: Callable[[], None] | None,
     loss_fn: LossFunction,
     is_scored: bool,
 ) -> Any:
@@ -55,6 +56,6 @@ def _step(
         output = model(*inputs)
         loss = loss_fn(output, targets)
     (loss if weight == 1 else loss * weight).backward()
-    if optimizer is not None:
-        optimizer.step()
+    if update:
+        update()
     return (loss, output, targets) if is_scored else loss

@@ -1,12 +1,11 @@
-"""The checks on what a `Trainer` is given, made before any worker starts."""
+"""The checks on what is to be trained, made before any rank communicates."""
 
+import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from impl import nn, optim
-from impl.data.samples import Samples
-from impl.parallel.strategy import Metric, accuracy
+from impl import Tensor, nn, optim
 
 
 def whole(name: str, value: Any, lowest: int = 1, otherwise: str = "") -> int:
@@ -38,26 +37,24 @@ def require_trainable(model: Any, optimizer: Any, schedule: Any, loss_fn: Any) -
         raise ValueError(f'loss_fn must give a batch\'s mean, but its reduction is "{reduction}"')
 
 
-def named_metrics(metrics: Any) -> dict[str, Metric]:
-    """From a dict, or from functions that go by their own names."""
-    if not isinstance(metrics, Mapping):
-        given = [metrics] if callable(metrics) or isinstance(metrics, str) else list(metrics)
-        metrics = {
-            x if isinstance(x, str) else getattr(x, "__name__", type(x).__name__): x for x in given
-        }
-        if len(metrics) < len(given):
-            raise ValueError("two metrics have one name. Give a dict of them.")
-    named = {str(name): accuracy if x == "accuracy" else x for name, x in metrics.items()}
-    for name, metric in named.items():
-        if name == "loss" or not callable(metric):
-            raise ValueError(
-                f'the metric {name!r} must be "accuracy" or a function of the output and the '
-                'targets, and cannot be named "loss"'
-            )
-    return named
+def norm_limit(value: Any) -> float | None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (value is None or (is_number and 0 < value < math.inf)):
+        raise ValueError(f"max_grad_norm must be a number above 0, got {value!r}")
+    return value and float(value)
 
 
-def default_metrics(samples: Samples) -> dict[str, Metric]:
-    """Accuracy, if the targets are classes."""
-    is_real = samples.take(slice(0, 1)).tensors[-1].is_floating_point()
-    return {} if is_real else {"accuracy": accuracy}
+def require_elementwise(strategy: str, optimizer: optim.Optimizer) -> None:
+    """The optimiser will see only pieces of the parameters."""
+    if not getattr(optimizer, "elementwise", type(optimizer).step is optim.Optimizer.step):
+        raise ValueError(
+            f"{strategy} gives the optimiser pieces of parameters. If {type(optimizer).__name__} "
+            "treats each element alone, give it the attribute elementwise = True"
+        )
+
+
+def require_one_type(strategy: str, parameters: Iterable[Tensor]) -> None:
+    types = {str(each.dtype) for each in parameters if each.requires_grad}
+    if len(types) != 1:
+        found = " and ".join(sorted(types)) or "none"
+        raise ValueError(f"{strategy} needs trained parameters of one type, and found {found}")

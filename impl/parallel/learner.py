@@ -1,0 +1,151 @@
+"""What every strategy gives the training loop.
+
+A `Recipe` is a strategy's options. It can be checked before any worker starts, and travels to the
+ranks. There it makes a `Learner`, which owns the rank's part of the model and of each batch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import impl
+import impl.distributed as dist
+from impl import Tensor, nn, optim
+from impl.backend import Array
+from impl.compiler import CompiledStep
+from impl.data.order import share
+from impl.data.samples import Samples
+from impl.distributed.objects import all_gather_states
+from impl.generator import select_part
+from impl.parallel.data_parallel import sync_buffers
+from impl.parallel.grid import Grid
+from impl.parallel.layout import Layout, Piece, join
+from impl.parallel.objective import Objective
+from impl.parallel.parts import Part
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The ranks' models are equal, or a state is loaded before the first step that counts."""
+
+    model: nn.Module
+    optimizer: optim.Optimizer
+    objective: Objective
+    max_grad_norm: float | None = None
+    compile: bool = True
+    allow_unused: bool = False
+
+
+class Recipe(ABC):
+    deviation: str | None = None  # why a step is not the one that a single process would take
+
+    @property
+    def fewest_workers(self) -> int:
+        return 1
+
+    def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:  # noqa: B027
+        """Raise ValueError if these cannot be trained this way."""
+
+    @abstractmethod
+    def _learner(self, setup: Setup) -> "Learner": ...
+
+
+class Learner(ABC):
+    """Every rank calls each method with the same arguments.
+
+    Sums are this rank's part, as `objective.sums` gives them: each sample counts on one rank.
+    """
+
+    compiled: CompiledStep[..., Any] | None = None
+
+    def __init__(self, setup: Setup, width: int = 1) -> None:
+        """`width` ranks share each replica."""
+        self.model, self.optimizer, self.objective = setup.model, setup.optimizer, setup.objective
+        self._max_grad_norm, self._grid = setup.max_grad_norm, Grid(width)
+        names: dict[Tensor, str] = {
+            parameter: name for name, parameter in self.model.named_parameters()
+        }
+        self._names = [names[each] for each in self.optimizer._parameters()]
+        self._local_parameters: list[Tensor] | None = None
+        # The layouts, by name: of the model's state, and of what the optimiser updates.
+        self.held: dict[str, Piece | None] = {}
+        self.updated: dict[str, Piece | None] = {}
+        self.is_split = width > 1
+        self._is_copy = self._grid.replica > 0  # the first replica has all that this rank has
+
+    @abstractmethod
+    def train_step(self, samples: Samples, batch: Array) -> Array:
+        """One optimiser step on the samples that `batch` indexes. Returns their sums.
+
+        The optimiser's parameters keep `.grad` as the step used it.
+        """
+
+    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Array]:
+        """How many samples this rank has scored, and their sums."""
+        grid, objective = self._grid, self.objective
+        sync_buffers(self.model, grid.column)  # the first replica is the one that is kept
+        select_part(grid.replica)
+        mine = share(len(samples), grid.replica, grid.replicas)
+        scored, sums = 0, objective.zeros(training=False)
+        with impl.no_grad():
+            for start in range(mine.start, mine.stop, batch_size):
+                rows = slice(start, min(start + batch_size, mine.stop))
+                *inputs, targets = samples.take(rows).tensors
+                output = self._forward(*inputs)
+                if grid.place == grid.width - 1:
+                    loss = objective.loss_fn(output, targets)
+                    sums += objective.sums(len(targets), loss, output, targets, training=False)
+                    scored += len(targets)
+        return scored, sums
+
+    @impl.no_grad()
+    def predict(self, *inputs: Tensor) -> Any:
+        """The whole model's output, on every rank."""
+        return self._forward(*inputs)
+
+    def apply_gradients(self) -> None:
+        """The optimiser's step alone, on the gradients that its parameters have."""
+        self.optimizer.step()
+
+    @property
+    def trained(self) -> dict[str, Tensor]:
+        """The optimiser's parameters, under the names of those that they are pieces of."""
+        return dict(zip(self._names, self.optimizer._parameters(), strict=True))
+
+    @property
+    def layout(self) -> Layout:
+        """Of a state that has the model's and the optimiser's."""
+        numbered = {n: self.updated[x] for n, x in enumerate(self._names) if x in self.updated}
+        return {"model": self.held, "optimizer": {"state": numbered}}
+
+    def whole(self, state: Any, layout: Layout) -> Any:
+        """Joined from all the ranks' parts, on each of them."""
+        if not self.is_split:
+            return state
+        parts = all_gather_states(None if self._is_copy else ({0: state}, {0: layout}))
+        return join(list(filter(None, parts)))[0]
+
+    def part(self, state: Mapping[str, Any]) -> Part:
+        """What a checkpoint needs from this rank, whose model and optimiser have `state`."""
+        return Part(None if self._is_copy else state, self.layout)
+
+    def adopt(self, own: Mapping[str, Any] | None) -> None:  # noqa: B027
+        """Take up what `part` gave as this rank's alone, or with None start afresh."""
+
+    def _forward(self, *inputs: Tensor) -> Any:
+        """The replica's last rank gets the output."""
+        return self.model(*inputs)
+
+    def _drop_gradients(self) -> None:
+        """Also of a parameter that has been frozen, or that the optimiser does not have."""
+        if self._local_parameters is None:
+            self._local_parameters = list(self.model.parameters())
+        for each in self._local_parameters:
+            each._zero_grad(set_to_none=True)
+
+
+def start(recipe: Recipe, setup: Setup) -> Learner:
+    """Called by all ranks. The model and the optimiser may be left with only this rank's part."""
+    recipe.check(setup.model, setup.optimizer, dist.get_world_size())
+    return recipe._learner(setup)

@@ -1,0 +1,61 @@
+"""The `local_sgd` strategy: ranks train alone, and average their weights every `period` steps.
+
+With an outer optimiser it is DiLoCo (Douillard et al., 2023): how far the mean has moved since the
+last meeting is that optimiser's gradient. Each rank keeps its inner optimiser's state to itself.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import impl
+import impl.distributed as dist
+from impl import Tensor, nn, optim
+from impl.parallel.arguments import whole
+from impl.parallel.strategy import Gradients, Strategy
+
+
+@dataclass
+class LocalSGD(Strategy):
+    period: int = 16
+    outer: Callable[[list[Tensor]], optim.Optimizer] | None = None  # makes it, from parameters
+
+    replicas_differ = True
+    deviation = "ranks take steps of their own between averages"
+
+    def __post_init__(self) -> None:
+        whole("period", self.period)
+        if not (self.outer is None or callable(self.outer)):
+            raise TypeError(
+                "outer must make an optimiser from parameters, as does "
+                f"functools.partial(optim.SGD, lr=0.7). It cannot be {type(self.outer).__name__}."
+            )
+
+    def reduce(self, gradients: Gradients) -> None:
+        """They stay this rank's own."""
+
+    def step(self, optimizer: optim.Optimizer) -> None:
+        if self.outer and "anchor" not in self.state:
+            self.state["anchor"] = self._weights()
+        optimizer.step()
+        self.state["steps"] = self.state.get("steps", 0) + 1
+        if self.state["steps"] >= self.period:
+            self.state["steps"] = 0
+            self._meet()
+
+    def _meet(self) -> None:
+        weights = self._weights()
+        dist.all_reduce(weights, dist.ReduceOp.AVG)
+        if self.outer:
+            anchor = nn.Parameter(self.state["anchor"])
+            anchor.grad = anchor - weights
+            outer = self.outer([anchor])
+            outer.state[anchor] = self.state.setdefault("outer", {})
+            outer.step()
+            weights = self.state["anchor"]
+        parameters = self.parameters.values()
+        parts = weights.split([each.numel() for each in parameters])
+        for parameter, values in zip(parameters, parts, strict=True):
+            parameter.copy_(values.view(parameter.shape))
+
+    def _weights(self) -> Tensor:
+        return impl.cat([each.flatten() for each in self.parameters.values()])

@@ -1,0 +1,212 @@
+"""The `pipeline` strategy: each rank of a replica runs some of a Sequential's layers.
+
+A batch flows through in micro-batches, so that the stages work at the same time. Activations and
+their gradients are sent outside autograd: a stage's graph begins at what it has received.
+"""
+
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import impl
+import impl.distributed as dist
+from impl import Tensor, nn, optim
+from impl.backend import Array
+from impl.compiler.compiled import QuietStep
+from impl.data.order import share
+from impl.data.samples import Samples
+from impl.distributed.groups import require_member
+from impl.distributed.objects import all_gather_states
+from impl.generator import select_part
+from impl.parallel.arguments import whole
+from impl.parallel.data_parallel import sync_buffers
+from impl.parallel.grid import require_fit
+from impl.parallel.layout import replace_parameter
+from impl.parallel.learner import Learner, Recipe, Setup
+from impl.parallel.neighbours import Neighbours, forms_of
+from impl.parallel.objective import LossFunction
+from impl.parallel.reducer import Reducer
+from impl.parallel.stages import stages_of
+from impl.parallel.updates import update
+
+SCHEDULES = ("1f1b", "gpipe")
+
+
+@dataclass(frozen=True)
+class Pipeline(Recipe):
+    stages: int | None = None  # None for as many as `balance` lists, or else as there are workers
+    micro_batches: int = 4
+    schedule: str = "1f1b"
+    balance: Sequence[int] | None = None  # how many layers each stage has
+
+    def __post_init__(self) -> None:
+        whole("micro_batches", self.micro_batches)
+        if self.stages is not None:
+            whole("stages", self.stages)
+        if self.schedule not in SCHEDULES:
+            raise ValueError(f"schedule must be 1f1b or gpipe, got {self.schedule!r}")
+        if self.balance is not None:
+            if not (isinstance(self.balance, list | tuple) and self.balance):
+                raise ValueError(f"balance must list each stage's layers, got {self.balance!r}")
+            for each in self.balance:
+                whole("a stage's number of layers", each)
+            if self.stages not in (None, len(self.balance)):
+                raise ValueError(
+                    f"balance lists {len(self.balance)} stages, but stages is {self.stages}. "
+                    "Give only one of them"
+                )
+
+    @property
+    def fewest_workers(self) -> int:
+        return self._width(1)
+
+    def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:
+        stages_of(model, self._width(workers), self.balance)
+        require_fit("pipeline", "stages", self._width(workers), workers)
+
+    def _learner(self, setup: Setup) -> Learner:
+        return _Stage(setup, self, self._width(dist.get_world_size()))
+
+    def _width(self, workers: int) -> int:
+        return self.stages or len(self.balance or ()) or workers
+
+
+class _Stage(Learner):
+    def __init__(self, setup: Setup, options: Pipeline, width: int) -> None:
+        super().__init__(setup, width)
+        grid = self._grid
+        self._keep_only(stages_of(self.model, width, options.balance)[grid.place])
+        trained = {name: x for name, x in self.model.named_parameters() if x.requires_grad}
+        for parameter in trained.values():
+            parameter._as_leaf().is_private = width > 1  # one stage may be the caller's own model
+        self._reducer = None
+        if grid.replicas > 1 and trained:
+            column = require_member("pipeline", grid.column)
+            self._reducer = Reducer(
+                trained, column, math.inf, allow_unused=setup.allow_unused, overlap=False
+            )
+        self._has_buffers = any(True for _ in self.model.buffers())
+        self._neighbours, self._micro_batches = Neighbours(grid), options.micro_batches
+        self._is_scored = len(self.objective.names(training=True)) > 1
+        self._eager: Callable[..., Any] = functools.partial(
+            _passes,
+            stage=self.model,
+            neighbours=self._neighbours,
+            loss_fn=self.objective.loss_fn,
+            is_scored=self._is_scored,
+            # GPipe runs all forward passes first. 1F1B keeps only enough to fill the later stages.
+            in_flight=options.micro_batches if options.schedule == "gpipe" else width - grid.place,
+        )
+        self.compiled = QuietStep(self._eager) if setup.compile else None
+        self._met: set[Any] = set()
+
+    def train_step(self, samples: Samples, batch: Array) -> Array:
+        grid = self._grid
+        rows, weight = grid.share(batch)
+        select_part(grid.replica)  # a data set may draw, and the last stage needs the same targets
+        taken = samples.take(rows)
+        select_part(grid.replicas + dist.get_rank())
+        self._drop_gradients()
+        if self._has_buffers and grid.replicas > 1:
+            sync_buffers(self.model, grid.column)
+        count = min(self._micro_batches, len(rows))
+        spans = [share(len(rows), number, count) for number in range(count)]
+        bounds = tuple((each.start, each.stop) for each in spans)
+
+        # The first step of a kind tells the stages their shapes, which a replay takes for granted.
+        kind = len(rows), forms_of(self.model, taken.tensors)
+        passes = self.compiled if self.compiled and kind in self._met else self._eager
+        self._met.add(kind)
+        results = passes(weight, bounds, taken.rows, *taken.tensors)
+
+        if self._reducer:
+            self._reducer.average()
+        spread = list(self.optimizer._parameters()) if self.is_split else None
+        update(self.optimizer, self._max_grad_norm, spread, grid.row)
+        sums = self.objective.zeros(training=True)
+        for (start, stop), result in zip(bounds, results if weight else (), strict=False):
+            sums += self.objective.sums(stop - start, *result)
+        return sums
+
+    def predict(self, *inputs: Tensor) -> Any:
+        output = super().predict(*inputs)
+        is_last = self._neighbours.after is None
+        return all_gather_states(output if is_last else None)[self._grid.width - 1]
+
+    def _forward(self, *inputs: Tensor) -> Any:
+        return _forward(self.model, self._neighbours, inputs)[1]
+
+    def _keep_only(self, names: Sequence[str]) -> None:
+        """The model becomes this stage. The optimiser keeps its numbering, with empty stand-ins."""
+        before = list(self.model.state_dict())
+        for name, _ in self.model._members_of_kind(nn.Module):
+            if name not in names:
+                delattr(self.model, name)
+        kept = self.model.state_dict()
+        self.held = self.updated = {name: None for name in before if name not in kept}
+        for name, parameter in self.trained.items():
+            if name in self.held:
+                stand_in = nn.Parameter(parameter.new_empty(0), requires_grad=False)
+                replace_parameter(self.optimizer, parameter, stand_in, None)
+
+
+def _passes(
+    weight: float,
+    bounds: Sequence[tuple[int, int]],
+    rows: Tensor | None,
+    *tensors: Tensor,
+    stage: nn.Module,
+    neighbours: Neighbours,
+    loss_fn: LossFunction,
+    is_scored: bool,
+    in_flight: int,
+) -> list[tuple[Any, ...]]:
+    """All of a step's passes. The last stage returns what `Objective.sums` needs of each."""
+    waiting: deque[tuple[Tensor | None, Tensor]] = deque()  # for their backward passes
+    results = []
+    for start, stop in bounds:
+        picked = slice(start, stop) if rows is None else rows[start:stop]
+        received, output = _forward(stage, neighbours, tensors[:-1], picked)
+        if neighbours.after is None:
+            targets = tensors[-1][picked]
+            loss = loss_fn(output, targets)
+            results.append((loss.detach(), output, targets) if is_scored else (loss.detach(),))
+            output = loss * (weight * (stop - start) / bounds[-1][1])
+        waiting.append((received, output))
+        if len(waiting) == in_flight:
+            _backward(neighbours, *waiting.popleft())
+    while waiting:
+        _backward(neighbours, *waiting.popleft())
+    return results
+
+
+def _forward(
+    stage: nn.Module, neighbours: Neighbours, inputs: Sequence[Tensor], picked: Any = slice(None)
+) -> tuple[Tensor | None, Any]:
+    """What the stage has received, and its output. Only the first one reads the `inputs`."""
+    size = len(picked) if isinstance(picked, Tensor) else len(range(len(inputs[0]))[picked])
+    kind, received = (size, forms_of(stage, inputs)), None
+    if neighbours.before is None:
+        output = stage(*(each[picked] for each in inputs))
+    else:
+        received = neighbours.receive(kind)
+        received.requires_grad_(received.is_floating_point())
+        output = stage(received.clone())  # a layer may work in place
+    if neighbours.after is not None:
+        neighbours.send(kind, output)
+    return received, output
+
+
+def _backward(neighbours: Neighbours, received: Tensor | None, output: Tensor) -> None:
+    if neighbours.after is None:
+        output.backward()
+    elif output.is_floating_point():
+        gradient = neighbours.receive_gradient(output)
+        if output.requires_grad:
+            output.backward(gradient)
+    if received is not None and received.requires_grad:
+        grad = received.grad
+        neighbours.send_gradient(impl.zeros_like(received) if grad is None else grad)

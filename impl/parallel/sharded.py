@@ -1,0 +1,106 @@
+"""The `sharded` strategy: data parallelism in which a rank updates only its share of the weights.
+
+So it keeps only that share of the optimiser's state. Gradients are reduce-scattered and weights
+all-gathered, which together move the bytes of one all-reduce.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import impl
+import impl.distributed as dist
+from impl import Tensor, nn, optim
+from impl.autograd.flat import FlatGradients
+from impl.backend import Array
+from impl.data.order import share
+from impl.data.samples import Samples
+from impl.parallel.arguments import require_elementwise, require_one_type
+from impl.parallel.data_parallel import sync_buffers
+from impl.parallel.ddp import DDPLearner
+from impl.parallel.layout import Piece, replace_parameter
+from impl.parallel.learner import Learner, Recipe, Setup
+from impl.parallel.local_step import LocalStep
+from impl.parallel.parts import Part
+from impl.parallel.reducer import require_all_used
+from impl.parallel.updates import clip
+
+_ROUND_ELEMENTS = 1 << 20  # per rank. A collective holds copies of what it is given.
+
+
+@dataclass(frozen=True)
+class Sharded(Recipe):
+    def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:
+        require_elementwise("sharded", optimizer)
+        require_one_type("sharded", optimizer._parameters())
+
+    def _learner(self, setup: Setup) -> Learner:
+        return _ShardedLearner(setup) if dist.get_world_size() > 1 else DDPLearner(setup)
+
+
+class _ShardedLearner(Learner):
+    """The weights lie side by side, and so do the gradients. A rank's share is one run of them."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.is_split, self._is_copy, self._allow_unused = True, False, setup.allow_unused
+        named = {name: each for name, each in self.trained.items() if each.requires_grad}
+        self._leaves = {name: each._as_leaf() for name, each in named.items()}
+        self._weights = impl.cat([each.detach().flatten() for each in named.values()])
+        self._flat = FlatGradients(list(named.values()), impl.empty_like(self._weights)._array)
+        mine = share(len(self._weights), self._grid.replica, self._grid.replicas)
+        self._pieces: list[tuple[Tensor, slice]] = []  # and where each lies
+        offset = 0
+        for name, whole in named.items():
+            end = offset + whole.numel()
+            whole.data = self._weights[offset:end].view(whole.shape)
+            span = slice(max(mine.start, offset), max(min(mine.stop, end), mine.start, offset))
+            piece = Piece(tuple(whole.shape), None, span.start - offset, span.stop - offset)
+            self.updated[name] = piece if span.stop > span.start else None
+            self._pieces.append((nn.Parameter(self._weights[span]), span))
+            replace_parameter(self.optimizer, whole, self._pieces[-1][0], self.updated[name])
+            offset = end
+        self._local = LocalStep(self.model, self.objective, setup.compile)
+        self.compiled, self._has_buffers = (
+            self._local.compiled,
+            any(True for _ in self.model.buffers()),
+        )
+
+    def train_step(self, samples: Samples, batch: Array) -> Array:
+        rows, weight = self._grid.share(batch)
+        self._drop_gradients()
+        if self._has_buffers:
+            sync_buffers(self.model, None)
+        sums = self._local.learn(samples.take(rows), weight)
+
+        gradients = self._flat.gather()
+        for shares in self._rounds(gradients):
+            dist.reduce_scatter(shares[self._grid.replica], shares, dist.ReduceOp.AVG)
+        for (piece, span), is_used in zip(self._pieces, self._used(), strict=True):
+            piece.grad = gradients[span] if is_used and len(piece) else None
+        clip(self.optimizer, self._max_grad_norm, [piece for piece, _ in self._pieces])
+        self.apply_gradients()
+        return sums
+
+    def apply_gradients(self) -> None:
+        self.optimizer.step()
+        for shares in self._rounds(self._weights):
+            dist.all_gather(shares, shares[self._grid.replica])
+
+    def part(self, state: Mapping[str, Any]) -> Part:
+        return super().part({**state, "model": {}} if self._grid.replica else state)
+
+    def _rounds(self, flat: Tensor) -> Iterator[list[Tensor]]:
+        ranks = self._grid.replicas
+        shares = [flat[share(len(flat), rank, ranks)] for rank in range(ranks)]
+        for start in range(0, len(shares[0]), _ROUND_ELEMENTS):
+            yield [each[start : start + _ROUND_ELEMENTS] for each in shares]
+
+    def _used(self) -> list[bool]:
+        """A parameter that no rank has used gets no gradient, so the optimiser skips it."""
+        used = impl.tensor([leaf.grad is not None for leaf in self._leaves.values()])
+        if self._allow_unused:
+            dist.all_reduce(used, dist.ReduceOp.MAX)
+        else:
+            require_all_used(self._leaves)
+        return used.tolist()

@@ -1,0 +1,110 @@
+"""Linear layers whose weight is cut among the ranks of a group.
+
+What goes in or comes out is either the same on every rank, or cut along its last dimension. Four
+ops lead from one form to the other, and the gradient of each is the opposite one.
+"""
+
+import numpy as np
+
+import impl.distributed as dist
+from impl import Tensor, nn
+from impl.autograd.tensor import apply, wrap
+from impl.backend import Array
+from impl.data.order import share
+from impl.distributed.groups import Group
+from impl.nn.dense import linear
+from impl.ops.op import op
+from impl.parallel.layout import Piece
+
+
+class _SplitLinear(nn.Module):
+    _repr_fields = ("in_features", "out_features")  # of the whole layer
+    bias: nn.Parameter | None
+
+    def __init__(self, layer: nn.Linear, group: Group, dim: int) -> None:
+        if not isinstance(layer, nn.Linear):
+            raise TypeError(f"{type(self).__name__} slices a Linear, not {type(layer).__name__}")
+        self.out_features, self.in_features = layer.weight.shape
+        self.training, self._group = layer.training, group
+        place = dist.get_rank(group), dist.get_world_size(group)
+        self._pieces = {"weight": Piece.along(layer.weight, dim, *place)}
+        self.weight, self.bias = self._pieces["weight"].parameter(layer.weight), layer.bias
+        if layer.bias is not None and dim == 0:
+            self._pieces["bias"] = Piece.along(layer.bias, 0, *place)
+            self.bias = self._pieces["bias"].parameter(layer.bias)
+
+
+class ColumnLinear(_SplitLinear):
+    """This rank's share of `layer`'s outputs. Every rank of the group gives it the same input."""
+
+    def __init__(self, layer: nn.Linear, group: Group = None, gather_output: bool = True) -> None:
+        super().__init__(layer, group, 0)
+        self.gather_output = gather_output
+
+    def forward(self, input: Tensor) -> Tensor:
+        shared = apply(_shared, input, self._group) if input.requires_grad else input
+        mine = linear(shared, self.weight, self.bias)
+        return (
+            apply(_gathered, mine, self.out_features, self._group) if self.gather_output else mine
+        )
+
+
+class RowLinear(_SplitLinear):
+    """This rank's share of `layer`'s inputs. Every rank of the group gets the whole output."""
+
+    def __init__(self, layer: nn.Linear, group: Group = None, input_is_split: bool = False) -> None:
+        super().__init__(layer, group, 1)
+        self.input_is_split = input_is_split
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.input_is_split:
+            input = apply(_own, input, self.in_features, self._group)
+        output = apply(_summed, linear(input, self.weight), self._group)
+        return output if self.bias is None else output + self.bias
+
+
+def _sum(x: Array, group: Group) -> Array:
+    total = np.array(x, order="C")
+    dist.all_reduce(wrap(total), group=group)
+    return total
+
+
+def _gather(x: Array, width: int, group: Group) -> Array:
+    whole, ranks = np.empty((*x.shape[:-1], width), x.dtype), dist.get_world_size(group)
+    shares = [wrap(whole[..., share(width, rank, ranks)]) for rank in range(ranks)]
+    dist.all_gather(shares, wrap(x), group)
+    return whole
+
+
+def _slice(x: Array, width: int, group: Group) -> Array:
+    if x.shape[-1] != width:
+        raise RuntimeError(f"RowLinear takes {width} features, got shape {x.shape}")
+    return x[..., share(width, dist.get_rank(group), dist.get_world_size(group))].copy()
+
+
+@op()
+def _shared(x: Array, group: Group) -> Array:
+    return x.copy()
+
+
+@_shared.gradient("x")
+def _(grad: Array, group: Group) -> Array:
+    return _sum(grad, group)
+
+
+_summed, _gathered, _own = op()(_sum), op()(_gather), op()(_slice)
+
+
+@_summed.gradient("x")
+def _(grad: Array) -> Array:
+    return grad
+
+
+@_gathered.gradient("x")
+def _(grad: Array, width: int, group: Group) -> Array:
+    return _slice(grad, width, group)
+
+
+@_own.gradient("x")
+def _(grad: Array, width: int, group: Group) -> Array:
+    return _gather(grad, width, group)

@@ -1,0 +1,115 @@
+"""`Stepper`: any strategy in a training loop of your own, inside a rank."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+import impl
+import impl.distributed as dist
+from impl import Tensor, nn, optim
+from impl.data.samples import Tensors
+from impl.distributed.objects import all_gather_states
+from impl.generator import own_stream, select_stream
+from impl.parallel.arguments import norm_limit, require_trainable
+from impl.parallel.catalogue import recipe_for
+from impl.parallel.learner import Recipe, Setup, start
+from impl.parallel.objective import LossFunction, Objective
+from impl.parallel.parts import Part, assemble, deal, require_kind
+
+
+class Stepper:
+    """All ranks make one, and call each method with the same arguments.
+
+    They start from rank 0's weights. Afterwards `model` and `optimizer` may hold only this rank's
+    part, so ask the stepper for anything whole.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer,
+        loss_fn: LossFunction,
+        strategy: str | Recipe = "ddp",
+        *,
+        max_grad_norm: float | None = None,
+        compile: bool = True,
+    ) -> None:
+        require_trainable(model, optimizer, None, loss_fn)
+        self._recipe = recipe_for(strategy)
+        setup = Setup(
+            model, optimizer, Objective(loss_fn), norm_limit(max_grad_norm), compile, True
+        )
+        self._seed, self._steps = _start_alike(model), 0
+        self._learner = start(self._recipe, setup)
+        self._trained = self._now_trained()
+
+    def step(self, *batch: Tensor) -> float:
+        """One optimiser step on the global batch: the inputs, then the targets. Gives its loss."""
+        are_tensors = len(batch) > 1 and all(isinstance(x, Tensor) and x.ndim for x in batch)
+        if not (are_tensors and len({len(each) for each in batch}) == 1 and len(batch[0])):
+            raise ValueError("step takes inputs and targets, as tensors of one length above 0")
+        if self._now_trained() != self._trained:
+            raise RuntimeError("freeze or thaw parameters before the Stepper is made, not after")
+        samples = Tensors(*(each.detach().contiguous() for each in batch))
+        with self._own_stream():
+            (mine,) = self._learner.train_step(samples, np.arange(len(samples)))
+        self._steps += 1
+        dist.all_reduce(total := impl.tensor(mine, dtype=impl.float64))
+        return total.item() / len(samples)
+
+    def predict(self, *inputs: Tensor) -> Any:
+        """The whole model's output, in the mode that it is in, and with no graph."""
+        with self._own_stream(alike=True):
+            return self._learner.predict(*inputs)
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The whole gradients that the last step used, by the parameter's name."""
+        grads = {name: each.grad for name, each in self._learner.trained.items()}
+        mine = {name: grad.clone() for name, grad in grads.items() if grad is not None}
+        return self._learner.whole(mine, self._learner.updated)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the whole model's, as the plain model would give it."""
+        return self._assembled({"state": {}})["model"]
+
+    def checkpoint(self) -> dict[str, Any]:
+        """All that `restore` needs, on any number of ranks. `impl.save` takes it."""
+        whole = self._assembled(self._learner.optimizer.state_dict())
+        return whole | {"seed": self._seed, "steps": self._steps}
+
+    def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        if missing := {"model", "optimizer", "seed", "steps"} - checkpoint.keys():
+            raise ValueError(f"this is no checkpoint: it lacks {', '.join(sorted(missing))}")
+        learner = self._learner
+        require_kind(checkpoint, self._recipe)
+        mine = deal(checkpoint, learner.layout, dist.get_rank(), dist.get_world_size())
+        learner.model.load_state_dict(mine["model"])
+        learner.optimizer.load_state_dict(mine["optimizer"])
+        learner.adopt(mine["strategy"])
+        self._seed, self._steps = mine["seed"], mine["steps"]
+
+    def _assembled(self, optimizer: dict[str, Any]) -> dict[str, Any]:
+        part = self._learner.part(
+            {"model": self._learner.model.state_dict(), "optimizer": optimizer}
+        )
+        return assemble([Part(*each) for each in all_gather_states(part)])
+
+    def _now_trained(self) -> list[bool]:
+        return [each.requires_grad for each in self._learner.model.parameters()]
+
+    @contextmanager
+    def _own_stream(self, alike: bool = False) -> Iterator[None]:
+        """The ranks' own generators may be in any state, but some strategies need equal draws."""
+        with own_stream(0):
+            select_stream(self._seed, self._steps, 0 if alike else dist.get_rank())
+            yield
+
+
+def _start_alike(model: nn.Module) -> int:
+    """Give all ranks the first one's weights, and a seed that it has drawn."""
+    seed = impl.randint(2**62, ())
+    for each in (*model.parameters(), *model.buffers(), seed):
+        dist.broadcast(each, 0)
+    return int(seed)

@@ -1,0 +1,136 @@
+"""The `tensor` strategy: each Linear layer is split among the ranks of a replica.
+
+A layer that is split by columns feeds one that is split by rows, and then the two cost a single
+all-reduce each way. All other layers run whole on every rank.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import impl.distributed as dist
+from impl import Tensor, nn, optim
+from impl.backend import Array
+from impl.compiler.mentions import mentions
+from impl.data.samples import Samples
+from impl.generator import select_part
+from impl.parallel.arguments import require_elementwise, whole
+from impl.parallel.ddp import DDPLearner
+from impl.parallel.grid import require_fit
+from impl.parallel.layout import replace_parameter
+from impl.parallel.learner import Learner, Recipe, Setup
+from impl.parallel.split_linear import ColumnLinear, RowLinear
+from impl.parallel.sync_batch_norm import SyncBatchNorm
+
+# These give a slice of their output from that slice of their input. Dropout would repeat its mask.
+_ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Identity)
+
+
+@dataclass(frozen=True)
+class TensorParallel(Recipe):
+    parts: int | None = None  # None for as many as there are workers
+
+    def __post_init__(self) -> None:
+        if self.parts is not None:
+            whole("parts", self.parts)
+
+    @property
+    def fewest_workers(self) -> int:
+        return self.parts or 1
+
+    def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:
+        require_fit("tensor", "parts", self.parts or workers, workers)
+        require_elementwise("tensor", optimizer)
+        if not _splittable(model):
+            raise ValueError(
+                "tensor splits Linear layers, and the model has none that is only ever called. "
+                "Use another strategy"
+            )
+
+    def _learner(self, setup: Setup) -> Learner:
+        parts = self.parts or dist.get_world_size()
+        return _TensorLearner(setup, parts) if parts > 1 else DDPLearner(setup)
+
+
+class _TensorLearner(DDPLearner):
+    def train_step(self, samples: Samples, batch: Array) -> Array:
+        select_part(self._grid.replica)  # its ranks must draw the same masks
+        sums = super().train_step(samples, batch)
+        return self.objective.zeros(training=True) if self._grid.place else sums
+
+    def _split(self) -> Collection[Tensor]:
+        paths, row = _splittable(self.model), self._grid.row
+        feeds = _pairs(self.model, paths)
+        pieces: list[Tensor] = []
+        for path in paths:  # one by one, so that each whole layer is freed before the next is cut
+            layer = self.model.get_submodule(path)
+            assert isinstance(layer, nn.Linear)
+            split: RowLinear | ColumnLinear
+            if path in feeds.values():
+                split = RowLinear(layer, row, input_is_split=True)
+            else:
+                split = ColumnLinear(layer, row, gather_output=path not in feeds)
+            for name, piece in split._pieces.items():
+                pieces.append(getattr(split, name))
+                replace_parameter(self.optimizer, getattr(layer, name), pieces[-1], piece)
+                self.held[f"{path}.{name}".lstrip(".")] = piece
+            parent, _, name = path.rpartition(".")
+            if path:
+                setattr(self.model.get_submodule(parent), name, split)
+            else:
+                self.model = split
+        self.updated = self.held
+        for module in self.model.modules():
+            if isinstance(module, SyncBatchNorm):
+                module.process_group = self._grid.column
+        return tuple(pieces)
+
+
+def _splittable(model: nn.Module) -> list[str]:
+    """The paths of the plain Linear layers whose weights nothing else uses or watches."""
+    uses = Counter(model.state_dict(keep_vars=True).values())
+    looked_into: set[nn.Module] = set()
+    for module in model.modules():
+        if {"weight", "bias"} & (names := _attributes_used(type(module))):
+            looked_into.update(
+                each
+                for path, each in module.named_modules()
+                if names.intersection([x for x in path.split(".") if not x.isdigit()][-1:])
+            )
+    return [
+        path
+        for path, layer in model.named_modules()
+        if type(layer) is nn.Linear
+        and not (layer._call_hooks or layer in looked_into)
+        and all(uses[x] == 1 and not x._as_leaf().hooks for x in layer.parameters())
+    ]
+
+
+def _attributes_used(kind: type) -> set[str]:
+    """By `forward`, and by the methods that it names."""
+    names, unread = {"forward"}, ["forward"]
+    while unread:
+        if code := getattr(getattr(kind, unread.pop(), None), "__code__", None):
+            unread += mentions(code).attributes - names
+            names.update(unread)
+    return names
+
+
+def _pairs(module: nn.Module, paths: Collection[str], prefix: str = "") -> dict[str, str]:
+    """Layers whose output can stay split, each with the layer that takes it so.
+
+    A module of any other kind might do anything between the layers of a Sequential within it.
+    """
+    feeds: dict[str, str] = {}
+    if type(module).forward is nn.Sequential.forward:
+        layers = {prefix + name: layer for name, layer in module._members_of_kind(nn.Module)}
+        steps = [
+            x for x, layer in layers.items() if type(layer) not in _ELEMENTWISE or layer._call_hooks
+        ]
+        for first, second in itertools.pairwise(steps):
+            if first in paths and second in paths and first not in feeds.values():
+                feeds[first] = second
+        for path, layer in layers.items():
+            feeds |= _pairs(layer, paths, f"{path}.")
+    return feeds

@@ -1,0 +1,41 @@
+"""The `topk` strategy: a rank sends only its largest gradients, with their places.
+
+What it holds back is added to its next gradients. That is error feedback (Stich et al., 2018).
+"""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+import numpy as np
+
+import impl
+import impl.distributed as dist
+from impl.parallel.strategy import Gradients, Strategy
+
+
+@dataclass
+class TopK(Strategy):
+    ratio: float = 0.01  # of all the model's gradients together
+
+    deviation = "it sends only the largest gradients"
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.ratio, numbers.Real) and 0 < self.ratio <= 1):
+            raise ValueError(f"ratio must be above 0 and up to 1, got {self.ratio!r}")
+
+    def reduce(self, gradients: Gradients) -> None:
+        if not self.state:
+            self.state["residual"] = impl.zeros_like(gradients.flat)
+        residual, total = self.state["residual"].numpy(), gradients.flat.numpy()
+        residual += total
+        k = math.ceil(self.ratio * len(residual))
+        places = np.argpartition(np.abs(residual), -k)[-k:].astype(np.int32)
+        message = np.concatenate([places, residual[places].view(np.int32)])  # one, for latency
+        residual[places] = 0
+
+        messages = impl.empty(dist.get_world_size(), len(message), dtype=impl.int32)
+        dist.all_gather(messages.unbind(), impl.from_numpy(message))
+        total[:] = 0
+        for each in messages.numpy():
+            total[each[:k]] += each[k:].view(total.dtype) / len(messages)
