@@ -10,9 +10,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 sweep: .venv/installed
 	$(BIN)/python -m harness.run experiments/dp_sweep.yaml
 
-# One compute thread in each process, since idle ones spin.
+# Hundreds of processes start. Each has one compute thread, since idle ones spin, and keeps bytecode.
 test: lint
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import impl
 from benchmarks.workloads import WORKLOADS, our_model
+from impl.parallel.ddp import DDP
 from impl.train.checkpoints import Checkpoints
 from impl.train.state import TrainState
 
@@ -26,4 +27,4 @@ class Checkpoint:
         self.checkpoints.save(self.state.state_dict())
 
     def time_load(self) -> None:
-        self.state.load_checkpoint(*self.checkpoints.newest())
+        self.state.load_checkpoint(*self.checkpoints.newest(), DDP())

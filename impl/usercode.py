@@ -64,7 +64,7 @@ class UserCode:
             sys.modules.pop(_MAIN, None)
             function = getattr(importlib.import_module(_MAIN), self.function, None)
         if not callable(function):
-            raise AttributeError(f"the file has no function or class {self.function}")
+            raise AttributeError(f"the file has no function {self.function}, nor such a class")
         return function
 
     def run_as_main(self, arguments: list[str]) -> None:

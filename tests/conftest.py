@@ -49,7 +49,7 @@ def on_ranks(pool):
 
 @pytest.fixture(scope="session")
 def workers(mnist):
-    with Workers({"mnist": mnist}, 3) as workers:
+    with Workers({"mnist": mnist}, 4) as workers:
         yield workers
 
 

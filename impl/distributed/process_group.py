@@ -16,7 +16,7 @@ from impl.distributed.algorithms import Algorithm
 from impl.distributed.exchange import Exchange
 from impl.distributed.header import Header, call_site
 from impl.distributed.mailbox import collective_key
-from impl.distributed.reduction import UFUNCS, ReduceOp
+from impl.distributed.reduction import UFUNCS, ReduceOp, combiner
 from impl.distributed.routes import Arrays
 from impl.distributed.traffic import KINDS, Ledger
 from impl.distributed.wire import Wire
@@ -121,7 +121,7 @@ class ProcessGroup:
         size = _PIECE_BYTES * ranks // array.itemsize if is_ours else len(array)
         for start in range(0, len(array), size):
             piece = array[start : start + size]
-            algorithm(exchange, piece, UFUNCS[op])
+            algorithm(exchange, piece, combiner(op, piece) if is_ours else UFUNCS[op])
             if op is ReduceOp.AVG:
                 piece /= ranks
 

@@ -2,9 +2,11 @@
 
 import enum
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from impl import backend
 from impl.backend import Array
 
 
@@ -25,12 +27,18 @@ UFUNCS: dict[ReduceOp, np.ufunc] = {
 }
 
 
+def combiner(op: ReduceOp, array: Array) -> Any:
+    """The ufunc, or for vectors of float16 a faster function that takes `(a, b, out=)` alike."""
+    is_sum_of_halves = UFUNCS[op] is np.add and array.dtype == np.float16 and array.ndim == 1
+    return backend.of(array).add_halves if is_sum_of_halves else UFUNCS[op]
+
+
 def reduce_into(out: Array, parts: Iterable[Array], op: ReduceOp) -> None:
     """Combine two or more parts, in rank order. `out` may be one of the first two."""
     remaining = iter(parts)
-    total, count = next(remaining), 1
+    total, count, combine = next(remaining), 1, combiner(op, out)
     for part in remaining:
-        total = UFUNCS[op](total, part, out=out)
+        total = combine(total, part, out=out)
         count += 1
     if op is ReduceOp.AVG:
         out /= count

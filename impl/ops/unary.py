@@ -9,9 +9,14 @@ from impl import backend
 from impl.backend import Array
 from impl.ops.op import op, without_gradient
 
+_MANY = 4096  # elements, from which a loop of ours is worth loading
+
 
 @op()
 def cast(a: Array, source: np.dtype[Any], target: np.dtype[Any]) -> Array:
+    if a.size >= _MANY and a.flags.c_contiguous and {source.char, target.char} == {"e", "f"}:
+        convert = backend.of(a).to_half if target == np.float16 else backend.of(a).from_half
+        return convert(a.reshape(-1)).reshape(a.shape)
     return a.astype(target, "C" if 0 in a.strides else "K")  # an expanded one has no order to keep
 
 

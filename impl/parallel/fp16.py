@@ -13,4 +13,4 @@ class FP16(Strategy):
     def reduce(self, gradients: Gradients) -> None:
         halves = (gradients.flat / dist.get_world_size()).half()  # first, lest the sum overflow
         dist.all_reduce(halves)
-        gradients.flat = halves
+        gradients.flat = halves.to(gradients.flat.dtype)

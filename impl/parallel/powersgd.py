@@ -4,6 +4,7 @@ One round of power iteration finds them, starting from the last step's. What the
 the next gradient.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ import numpy as np
 import impl
 import impl.distributed as dist
 from impl import Tensor
+from impl.backend import Array
 from impl.parallel.arguments import whole
 from impl.parallel.strategy import Gradients, Strategy
 
@@ -26,41 +28,43 @@ class PowerSGD(Strategy):
         whole("rank", self.rank)
 
     def reduce(self, gradients: Gradients) -> None:
-        matrices = {name: x.flatten(1) for name, x in gradients.items() if self._gains(x)}
-        others = [each for name, each in gradients.items() if name not in matrices]
-        kept = [self._kept(name, each) for name, each in matrices.items()]
+        matrices = {
+            name: x.numpy().reshape(len(x), -1) for name, x in gradients.items() if self._gains(x)
+        }
+        others = [each.numpy() for name, each in gradients.items() if name not in matrices]
         # Each `m` is (rows, columns), its `p` (rows, rank), and its `q` (columns, rank).
-        ms = [each["residual"].add_(x) for each, x in zip(kept, matrices.values(), strict=True)]
-        ps = [m @ each["q"] for m, each in zip(ms, kept, strict=True)]
+        kept = [self._kept(name, each) for name, each in matrices.items()]
+        for (m, _), gradient in zip(kept, matrices.values(), strict=True):
+            m += gradient
+        ps = [m @ q for m, q in kept]
         _average([*ps, *others])
-        ps = [impl.from_numpy(np.linalg.qr(p.numpy()).Q) for p in ps]
-        qs = [m.T @ p for m, p in zip(ms, ps, strict=True)]
+        ps = [np.linalg.qr(p).Q for p in ps]
+        qs = [(p.T @ m).T for (m, _), p in zip(kept, ps, strict=True)]
         _average(qs)
-        for gradient, each, p, q in zip(matrices.values(), kept, ps, qs, strict=True):
-            each["residual"] -= gradient.copy_(p @ q.T)
-            each["q"] = impl.where(q.abs().amax(0) > 0, q, each["q"])  # zeros would stay so
+        for gradient, (m, last_q), p, q in zip(matrices.values(), kept, ps, qs, strict=True):
+            m -= np.matmul(p, q.T, out=gradient)
+            np.copyto(last_q, q, where=q.any(0))  # a column of zeros would stay so
 
     def _gains(self, gradient: Tensor) -> bool:
         """Whether the factors are smaller than the gradient."""
-        if gradient.ndim < 2:
-            return False
-        return self.rank * sum(gradient.flatten(1).shape) < gradient.numel()
+        rows, *rest = gradient.shape or (1,)
+        return self.rank * (rows + math.prod(rest)) < gradient.numel()
 
-    def _kept(self, name: str, matrix: Tensor) -> dict[str, Tensor]:
-        kept: dict[str, Tensor] = self.state.setdefault(name, {})
+    def _kept(self, name: str, matrix: Array) -> tuple[Array, Array]:
+        """The residual, and the last `q`."""
+        kept = self.state.setdefault(name, {})
         if not kept:
-            kept["residual"] = impl.zeros_like(matrix)
+            kept["residual"] = impl.from_numpy(np.zeros_like(matrix))
         if "q" not in kept or kept["q"].shape[1] != self.rank:
-            same = impl.Generator().manual_seed(0)  # on every rank
-            kept["q"] = impl.randn(matrix.shape[1], self.rank, dtype=matrix.dtype, generator=same)
-        return kept
+            same, dtype = impl.Generator().manual_seed(0), kept["residual"].dtype  # on every rank
+            kept["q"] = impl.randn(matrix.shape[1], self.rank, dtype=dtype, generator=same)
+        return kept["residual"].numpy(), kept["q"].numpy()
 
 
-def _average(tensors: Sequence[Tensor]) -> None:
+def _average(arrays: Sequence[Array]) -> None:
     """In place, by one all-reduce."""
-    if tensors:
-        joined = impl.cat([each.flatten() for each in tensors])
-        dist.all_reduce(joined, dist.ReduceOp.AVG)
-        parts = joined.split([each.numel() for each in tensors])
-        for each, values in zip(tensors, parts, strict=True):
-            each.copy_(values.view(each.shape))
+    if arrays:
+        joined = np.concatenate([each.ravel() for each in arrays])
+        dist.all_reduce(impl.from_numpy(joined), dist.ReduceOp.AVG)
+        for each in arrays:
+            each[...], joined = joined[: each.size].reshape(each.shape), joined[each.size :]

@@ -4,7 +4,7 @@ So it keeps only that share of the optimiser's state. Gradients are reduce-scatt
 all-gathered, which together move the bytes of one all-reduce.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,9 +47,11 @@ class _ShardedLearner(Learner):
         named = {name: each for name, each in self.trained.items() if each.requires_grad}
         self._leaves = {name: each._as_leaf() for name, each in named.items()}
         self._weights = impl.cat([each.detach().flatten() for each in named.values()])
-        self._flat = FlatGradients(list(named.values()), impl.empty_like(self._weights)._array)
+        gradients = impl.empty_like(self._weights)
+        self._flat = FlatGradients(list(named.values()), gradients._array)
+        self._gradient_rounds, self._weight_rounds = map(self._rounds, (gradients, self._weights))
         mine = share(len(self._weights), self._grid.replica, self._grid.replicas)
-        self._pieces: list[tuple[Tensor, slice]] = []  # and where each lies
+        self._pieces: dict[Tensor, Tensor] = {}  # each with its gradient
         offset = 0
         for name, whole in named.items():
             end = offset + whole.numel()
@@ -57,8 +59,8 @@ class _ShardedLearner(Learner):
             span = slice(max(mine.start, offset), max(min(mine.stop, end), mine.start, offset))
             piece = Piece(tuple(whole.shape), None, span.start - offset, span.stop - offset)
             self.updated[name] = piece if span.stop > span.start else None
-            self._pieces.append((nn.Parameter(self._weights[span]), span))
-            replace_parameter(self.optimizer, whole, self._pieces[-1][0], self.updated[name])
+            self._pieces[own := nn.Parameter(self._weights[span])] = gradients[span]
+            replace_parameter(self.optimizer, whole, own, self.updated[name])
             offset = end
         self._local = LocalStep(self.model, self.objective, setup.compile)
         self.compiled, self._has_buffers = (
@@ -73,28 +75,29 @@ class _ShardedLearner(Learner):
             sync_buffers(self.model, None)
         sums = self._local.learn(samples.take(rows), weight)
 
-        gradients = self._flat.gather()
-        for shares in self._rounds(gradients):
+        self._flat.gather()
+        for shares in self._gradient_rounds:
             dist.reduce_scatter(shares[self._grid.replica], shares, dist.ReduceOp.AVG)
-        for (piece, span), is_used in zip(self._pieces, self._used(), strict=True):
-            piece.grad = gradients[span] if is_used and len(piece) else None
-        clip(self.optimizer, self._max_grad_norm, [piece for piece, _ in self._pieces])
+        for (piece, gradient), is_used in zip(self._pieces.items(), self._used(), strict=True):
+            piece.grad = gradient if is_used and len(piece) else None
+        clip(self.optimizer, self._max_grad_norm, self._pieces)
         self.apply_gradients()
         return sums
 
     def apply_gradients(self) -> None:
         self.optimizer.step()
-        for shares in self._rounds(self._weights):
+        for shares in self._weight_rounds:
             dist.all_gather(shares, shares[self._grid.replica])
 
     def part(self, state: Mapping[str, Any]) -> Part:
         return super().part({**state, "model": {}} if self._grid.replica else state)
 
-    def _rounds(self, flat: Tensor) -> Iterator[list[Tensor]]:
+    def _rounds(self, flat: Tensor) -> list[list[Tensor]]:
+        """For each collective, a part of every rank's share."""
         ranks = self._grid.replicas
         shares = [flat[share(len(flat), rank, ranks)] for rank in range(ranks)]
-        for start in range(0, len(shares[0]), _ROUND_ELEMENTS):
-            yield [each[start : start + _ROUND_ELEMENTS] for each in shares]
+        starts = range(0, len(shares[0]), _ROUND_ELEMENTS)
+        return [[each[start : start + _ROUND_ELEMENTS] for each in shares] for start in starts]
 
     def _used(self) -> list[bool]:
         """A parameter that no rank has used gets no gradient, so the optimiser skips it."""

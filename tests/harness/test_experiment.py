@@ -13,7 +13,14 @@ SWEEP = (EXPERIMENTS / "dp_sweep.yaml").read_text()
 
 def test_the_bundled_experiments_are_valid():
     cells = {path.stem: len(read_experiment(path).cells) for path in EXPERIMENTS.glob("*.yaml")}
-    assert cells == {"cnn": 6, "dp_sweep": 18, "quick": 4, "transports": 26}
+    assert cells == {
+        "cnn": 6,
+        "dp_sweep": 18,
+        "quick": 4,
+        "transports": 26,
+        "compression": 25,
+        "model_parallel": 26,
+    }
 
 
 @pytest.mark.parametrize(

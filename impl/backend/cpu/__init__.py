@@ -6,6 +6,7 @@ from impl.backend.cpu.convolution import (
     conv2d_input_gradient,
     conv2d_weight_gradient,
 )
+from impl.backend.cpu.halves import add_halves, from_half, to_half
 from impl.backend.cpu.joining import Joined, can_join
 from impl.backend.cpu.layers import erf, relu, relu_gradient
 from impl.backend.cpu.losses import cross_entropy, scale_rows
@@ -23,6 +24,7 @@ from impl.backend.cpu.updates import adam_update, sgd_update
 __all__ = [
     "Joined",
     "adam_update",
+    "add_halves",
     "add_rows_at",
     "avg_pool",
     "avg_pool_gradient",
@@ -34,6 +36,7 @@ __all__ = [
     "conv2d_weight_gradient",
     "cross_entropy",
     "erf",
+    "from_half",
     "linear",
     "linear_bias_gradient",
     "linear_input_gradient",
@@ -48,4 +51,5 @@ __all__ = [
     "sgd_update",
     "standardise_gradient",
     "take",
+    "to_half",
 ]

@@ -13,6 +13,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from impl.distributed.transports import Transport
 
 MAX_LATENCY_MS = 1000
@@ -20,6 +22,7 @@ MAX_LATENCY_MS = 1000
 _STAMP = struct.Struct("<dq")  # when a packet arrives, on the host's clock, and its size
 _PACKET_S = 0.002  # a packet's time on the link, within these sizes:
 _PACKET_BYTES = range(64, 256 << 10)
+_READS_AT_ONCE = 8  # or a sender that keeps ahead would hold up what is due
 _NAP_S = 0.001
 
 
@@ -44,8 +47,10 @@ class _Lane:
 
     unsent_stamp: bytes = b""
     unsent: int = 0  # bytes of the packet that is being written
-    incoming: bytearray = field(default_factory=bytearray)  # short of a whole packet
-    held: deque[tuple[float, bytearray]] = field(default_factory=deque)
+    stamp: bytearray = field(default_factory=lambda: bytearray(_STAMP.size))
+    packet: memoryview | None = None  # that is being read. None while its stamp is.
+    filled: int = 0  # bytes of either
+    held: deque[tuple[float, memoryview]] = field(default_factory=deque)  # with their arrivals
     admitted: memoryview = field(default_factory=lambda: memoryview(b""))  # the oldest one's rest
     admitted_at: float = 0
     error: OSError | None = None  # raised once all that came before it has been read
@@ -64,7 +69,6 @@ class EmulatedLink:
         self._packet_bytes = int(min(max(ideal, _PACKET_BYTES.start), _PACKET_BYTES.stop))
         self._lanes: defaultdict[int, _Lane] = defaultdict(_Lane)
         self._sent_until = self._received_until = -math.inf  # when each direction is free again
-        self._scratch = memoryview(bytearray(_PACKET_BYTES.stop))
 
     def write(self, peer: int, parts: Sequence[memoryview]) -> int:
         lane, total = self._lanes[peer], 0
@@ -84,8 +88,9 @@ class EmulatedLink:
 
     def read(self, peer: int, into: memoryview) -> int:
         lane, total = self._lanes[peer], 0
-        self._drain(peer, lane)
         now = self._clock()
+        if not self._admit(lane, now):  # what is due goes first, while it is in the cache
+            self._drain(peer, lane)
         while total < len(into) and self._admit(lane, now):
             count = min(len(into) - total, len(lane.admitted))
             into[total : total + count] = lane.admitted[:count]
@@ -110,22 +115,27 @@ class EmulatedLink:
 
     def _drain(self, peer: int, lane: _Lane) -> None:
         """Take all that the carrier has, whose small buffer would otherwise limit the rate."""
-        try:
-            while not lane.error and (count := self._carrier.read(peer, self._scratch)):
-                lane.incoming += self._scratch[:count]
-        except OSError as error:
-            lane.error = error
-        while len(lane.incoming) >= _STAMP.size:
-            arrival, size = _STAMP.unpack_from(lane.incoming)
-            if len(lane.incoming) < (end := _STAMP.size + size):
-                break
-            lane.held.append((arrival, lane.incoming[_STAMP.size : end]))
-            del lane.incoming[:end]
+        for _ in range(_READS_AT_ONCE):
+            if lane.error:
+                return
+            into = lane.packet or memoryview(lane.stamp)
+            try:
+                count = self._carrier.read(peer, into[lane.filled :])
+            except OSError as error:
+                lane.error, count = error, 0
+            if not count:
+                return
+            lane.filled += count
+            if lane.filled == len(into):
+                arrival, size = _STAMP.unpack(lane.stamp)
+                if lane.packet:
+                    lane.held.append((arrival, lane.packet))
+                lane.packet, lane.filled = None if lane.packet else np.empty(size, np.uint8).data, 0
 
     def _admit(self, lane: _Lane, now: float) -> bool:
         """Whether there are bytes to read. A packet queues behind those of other peers."""
         if not lane.admitted and lane.held and lane.held[0][0] <= now:
             arrival, packet = lane.held.popleft()
             self._received_until = max(arrival, self._received_until + len(packet) * self._byte_s)
-            lane.admitted, lane.admitted_at = memoryview(packet), self._received_until
+            lane.admitted, lane.admitted_at = packet, self._received_until
         return bool(lane.admitted) and lane.admitted_at <= now

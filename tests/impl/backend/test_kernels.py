@@ -220,3 +220,22 @@ def test_an_install_that_cannot_keep_its_kernels_still_works(tmp_path):
         text=True,
     )
     assert (done.stdout, done.stderr) == (f"{tmp_path}/impl/__init__.py [0.0, 2.0]\n", "")
+
+
+def test_float16_is_converted_and_added_as_by_numpy():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    exact = halves.astype(np.float32)
+    ties = (exact[:-1] + exact[1:]) / 2
+    others = np.random.default_rng(0).integers(2**32, size=10**5, dtype=np.uint32).view(np.float32)
+    limits = np.float32([65519.996, 65520, -65520])
+    singles = np.concatenate(
+        [exact, ties, np.nextafter(ties, 0), np.nextafter(ties, 1), others, limits]
+    )
+    shuffled = np.random.default_rng(0).permutation(halves)
+    for actual, expected in [
+        (impl.from_numpy(halves).float().numpy(), exact),
+        (impl.from_numpy(singles).half().numpy(), singles.astype(np.float16)),
+        (cpu.add_halves(halves, shuffled, np.empty_like(halves)), halves + shuffled),
+    ]:
+        np.testing.assert_array_equal(actual, expected, strict=True)
+        assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()

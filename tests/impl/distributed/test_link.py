@@ -1,0 +1,138 @@
+"""The emulated link, on a clock that the tests move, and timelines."""
+
+import itertools
+import json
+import time
+from collections import defaultdict
+
+import pytest
+from hypothesis import given, strategies as st
+
+import impl
+import impl.distributed as dist
+from impl.distributed.spawning import in_group
+from impl.distributed.transports.link import EmulatedLink
+
+
+class Carrier:
+    """Streams between ranks, each of which holds `room` bytes."""
+
+    name, spin_s = "test", 0
+
+    def __init__(self, streams, rank, room):
+        self.streams, self.rank, self.room, self.is_cut = streams, rank, room, False
+
+    def write(self, peer, parts):
+        stream = self.streams[self.rank, peer]
+        stream += (taken := b"".join(parts)[: self.room - len(stream)])
+        return len(taken)
+
+    def read(self, peer, into):
+        stream = self.streams[peer, self.rank]
+        if self.is_cut and not stream:
+            raise ConnectionError
+        count = min(len(into), len(stream))
+        into[:count] = stream[:count]
+        del stream[:count]
+        return count
+
+
+class Network:
+    def __init__(self, link, room=10**9):
+        self.now, streams = 0.0, defaultdict(bytearray)
+        self.carriers = [Carrier(streams, rank, room) for rank in range(3)]
+        self.ends = [EmulatedLink(each, link, lambda: self.now) for each in self.carriers]
+
+    def transfer(self, content, pairs, tick):
+        """The time until each destination has the content of its source."""
+        started = self.now
+        unsent = {pair: memoryview(content) for pair in pairs}
+        received = {pair: bytearray() for pair in pairs}
+        while True:
+            for (source, to), _ in itertools.product(pairs, range(3)):
+                rest, into = unsent[source, to], memoryview(bytearray(len(content)))
+                unsent[source, to] = rest[self.ends[source].write(to, [rest[:5], rest[5:]]) :]
+                received[source, to] += into[: self.ends[to].read(source, into)]
+            if all(len(each) == len(content) for each in received.values()):
+                assert all(each == content for each in received.values())
+                return self.now - started
+            self.now += tick
+
+
+@pytest.mark.parametrize(
+    ("pairs", "turns"),
+    [([(0, 1)], 1), ([(0, 1), (1, 0)], 1), ([(0, 1), (0, 2)], 2), ([(1, 0), (2, 0)], 2)],
+    ids=["one", "both ways", "to two", "from two"],
+)
+def test_a_transfer_takes_the_latency_and_its_bytes_time_on_each_link(pairs, turns):
+    network = Network(dist.Link(8, 30), room=3000)  # far less than is under way at once
+    for _ in range(2):
+        seconds = network.transfer(bytes(range(250)) * 200, pairs, 0.0002)
+        assert seconds == pytest.approx(0.03 + turns * 0.05, abs=0.0005)
+        network.now += 1  # a link that was idle has saved nothing up
+
+
+@given(st.binary(min_size=1, max_size=300), st.integers(1, 100))
+def test_bytes_arrive_whole_through_any_carrier(content, room):
+    seconds = Network(dist.Link(0.1), room).transfer(content, [(0, 1)], 0.001)
+    assert seconds >= len(content) * 8e-5
+
+
+def test_what_was_sent_before_a_peer_hung_up_still_arrives():
+    network, into = Network(dist.Link(8, 30)), memoryview(bytearray(9))
+    network.ends[0].write(1, [memoryview(b"goodbye")])
+    network.carriers[1].is_cut = True
+    assert network.ends[1].read(0, into) == 0
+    network.now = 1
+    assert into[: network.ends[1].read(0, into)] == b"goodbye"
+    with pytest.raises(ConnectionError):
+        network.ends[1].read(0, into)
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp", "dask"])
+def test_collectives_cross_the_link_and_count_the_same_bytes(pool, transport):
+    def work(rank):
+        dist.all_reduce(values := impl.arange(600_000.0) * rank)
+        carried, sent = dist.group.WORLD._wire.mailbox, dist.ledger()["all_reduce"].sent_bytes
+        assert isinstance(carried.transport, EmulatedLink)
+        assert sum(carried.sent) > sent
+        return impl.equal(values, impl.arange(600_000.0) * 3), sent, dist.get_backend()
+
+    results = pool.run(in_group, (work, (), transport, "auto", dist.Link(2000, 1)), 3)
+    equal, sent, backends = zip(*results, strict=True)
+    assert (all(equal), sum(sent), set(backends)) == (True, 4 * 2_400_000, {transport})
+
+
+@pytest.mark.parametrize("options", [(0,), ("fast",), (10, -1), (10, 5000), (float("nan"),)])
+def test_a_bad_link_is_refused(options):
+    with pytest.raises(ValueError, match="must be"):
+        dist.Link(*options)
+
+
+def test_a_timeline_divides_each_ranks_time_and_is_a_chrome_trace(on_ranks, tmp_path):
+    def work(rank):
+        with dist.Timeline() as timeline:
+            if rank == 1:  # so that rank 0 has to wait, however they are scheduled
+                dist.recv(impl.zeros(1), 0)
+                time.sleep(0.3)
+            else:
+                dist.send(impl.zeros(1), 1)
+            dist.all_reduce(impl.zeros(1))
+        return timeline
+
+    timeline, other = on_ranks(2, work)
+    assert timeline.spans == other.spans
+    for rank, longest in enumerate([("waiting", "all_reduce"), ("compute", "")]):
+        own = [each for each in timeline.spans if each.rank == rank]
+        assert all(first.end == second.start for first, second in itertools.pairwise(own))
+        assert longest in {(each.activity, each.call) for each in own}
+        assert {each.call for each in own} == {"", ["send", "recv"][rank], "all_reduce"}
+
+    timeline.save(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [each["args"]["name"] for each in events if each["ph"] == "M"] == ["rank 0", "rank 1"]
+    assert events[-1]["ts"] + events[-1]["dur"] == pytest.approx(timeline.spans[-1].end * 1e6)
+    loaded = dist.Timeline.load(tmp_path / "trace.json")
+    assert [each[:3] for each in loaded.spans] == [each[:3] for each in timeline.spans]
+    loaded.plot(tmp_path / "trace.png")
+    assert (tmp_path / "trace.png").read_bytes().startswith(b"\x89PNG")
