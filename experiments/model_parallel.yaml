@@ -1,8 +1,8 @@
-# Four ways to spread 6 million parameters. On 4 workers, pipeline and tensor are 2 x 2 grids.
+# Four ways to spread 3 million parameters. On 4 workers, pipeline and tensor are 2 x 2 grids.
 # docs/strategies.md describes them.
 name: model_parallel
 dataset: mnist
-model: {name: mlp, hidden: [1536, 1536, 1536]}
+model: {name: mlp, hidden: [1024, 1024, 1024]}
 optimizer: {name: sgd, lr: 0.05, momentum: 0.9}
 epochs: 2
 batch_size: 128

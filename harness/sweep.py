@@ -3,13 +3,13 @@
 import functools
 import time
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from harness.attempts import Attempts
 from harness.building import build_strategy
 from harness.dependence import worker_dependence
 from harness.experiment.plan import Run
-from harness.experiment.settings import EmulatedLink, ModelFile, Pipeline, Settings, Tensor
+from harness.experiment.settings import ModelFile, NoLink, Pipeline, Settings, Tensor
 from harness.parity import BY_DESIGN, Verdict, check_parity
 from harness.progress import Progress
 from harness.records import EpochRecord, RunRecord, summarise
@@ -111,7 +111,10 @@ class Sweep:
                     "unchecked", f"batch statistics are by {unit} here, and by worker in torch"
                 )
             else:
-                verdict = self._verdict_on(_unhindered(settings))
+                plain = settings.model_copy(update={"link": NoLink(name="none"), "timeline": None})
+                verdict = self._verdict_on(plain)
+                if plain.link != settings.link:  # which would make it take minutes
+                    verdict = replace(verdict, detail=f"{verdict.detail}; checked without the link")
             verdicts.append(verdict)
             _enter(record, verdict)
         for reference in references:
@@ -146,14 +149,6 @@ class Sweep:
             self._verdicts[settings] = verdict
             self._progress.end_parity(verdict)
         return self._verdicts[settings]
-
-
-def _unhindered(settings: Settings) -> Settings:
-    """The same steps by the same code, but with a link that holds nothing up."""
-    update: dict[str, Any] = {"timeline": None}
-    if isinstance(settings.link, EmulatedLink):
-        update["link"] = EmulatedLink(name="emulated", mbit_per_s=1e9, latency_ms=0)
-    return settings.model_copy(update=update)
 
 
 def _severity(verdict: Verdict) -> tuple[int, float]:

@@ -11,7 +11,10 @@ import numpy as np
 
 import impl
 import impl.distributed as dist
+from impl.backend import Array
 from impl.parallel.strategy import Gradients, Strategy
+
+_STRIDE = 31  # a prime, so that a sample follows no matrix's columns
 
 
 @dataclass
@@ -30,7 +33,7 @@ class TopK(Strategy):
         residual, total = self.state["residual"].numpy(), gradients.flat.numpy()
         residual += total
         k = math.ceil(self.ratio * len(residual))
-        places = np.argpartition(np.abs(residual), -k)[-k:].astype(np.int32)
+        places = _largest(np.abs(residual), k).astype(np.int32)
         message = np.concatenate([places, residual[places].view(np.int32)])  # one, for latency
         residual[places] = 0
 
@@ -39,3 +42,13 @@ class TopK(Strategy):
         total[:] = 0
         for each in messages.numpy():
             total[each[:k]] += each[k:].view(total.dtype) / len(messages)
+
+
+def _largest(sizes: Array, k: int) -> Array:
+    """Their places. A sample's threshold first rules most others out, which is much faster."""
+    sample = np.sort(sizes[::_STRIDE])
+    threshold = sample[max(0, len(sample) - 2 * k // _STRIDE - 8)]
+    places = np.flatnonzero(~(sizes < threshold))  # with any NaN, which must spread
+    if len(places) < k:
+        places = np.arange(len(sizes))
+    return places[np.argpartition(sizes[places], -k)[-k:]]

@@ -10,7 +10,7 @@ import pytest
 import impl
 import impl.distributed as dist
 from impl import nn, optim
-from impl.parallel import FP16, LocalSGD, PowerSGD, Stepper, Strategy, TopK
+from impl.parallel import FP16, LocalSGD, PowerSGD, Stepper, Strategy, TopK, topk
 from impl.usercode import UserCode
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "quantised.py"
@@ -85,6 +85,13 @@ def test_topk(on_ranks, dtype, tolerance):
         return sent.mean(0)
 
     assert_follows(trained(on_ranks, TopK(0.11), dtype), simulated(exchange), tolerance)
+
+
+@pytest.mark.parametrize("k", [1, 50, 400, 3100])
+def test_the_largest_are_found_even_if_the_sample_misleads(k):
+    for boost in (0, 10):
+        sizes = RANDOM.random(3100) + boost * (np.arange(3100) % topk._STRIDE == 0)
+        assert set(topk._largest(sizes, k)) == set(np.argsort(sizes)[-k:])
 
 
 def test_powersgd(on_ranks):
