@@ -19,8 +19,6 @@ _SETTINGS = operator.itemgetter(
 
 
 class Adam(Optimizer):
-    _buffers = 4
-
     def __init__(
         self,
         params: Params,

@@ -18,8 +18,6 @@ Params = Iterable[Tensor] | Iterable[Group]
 
 
 class Optimizer:
-    _buffers = 0  # that `_update` takes for a parameter
-
     def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimiser takes an iterable of tensors. Write [tensor].")
@@ -62,7 +60,8 @@ class Optimizer:
             }
             numbers, *buffers = dispatch(self._prepare, group, list(grads))
             for number, (parameter, grad) in enumerate(grads.items()):
-                own = buffers[number * self._buffers : (number + 1) * self._buffers]
+                each = len(buffers) // len(grads)
+                own = buffers[number * each : (number + 1) * each]
                 dispatch(self._update, begin(parameter), grad, *own, numbers, number)
         return loss
 
@@ -102,7 +101,7 @@ class Optimizer:
         """Refuse settings that make no sense."""
 
     def _prepare(self, group: Group, parameters: list[Tensor]) -> tuple[Array, ...]:
-        """The numbers for `_update`, and then each parameter's buffers.
+        """The numbers for `_update`, and then each parameter's buffers, equally many.
 
         A replay calls it again, and so has the settings and the state of that moment.
         """

@@ -15,8 +15,6 @@ _SETTINGS = operator.itemgetter("lr", "momentum", "weight_decay", "nesterov", "m
 
 
 class SGD(Optimizer):
-    _buffers = 1
-
     def __init__(
         self,
         params: Params,

@@ -20,6 +20,7 @@ from impl.parallel.learner import Learner, Recipe, Setup
 from impl.parallel.local_step import LocalStep
 from impl.parallel.parts import Part, mean
 from impl.parallel.updates import clip
+from impl.serialization.states import require_saveable
 
 
 class Gradients(Mapping[str, Tensor]):
@@ -74,7 +75,7 @@ class Strategy(Recipe):
         require_one_type(type(self).__name__, optimizer._parameters())
 
     def _learner(self, setup: Setup) -> Learner:
-        return _HookedLearner(setup, copy.deepcopy(self))
+        return _HookedLearner(setup, self)
 
 
 class _HookedLearner(Learner):
@@ -83,7 +84,8 @@ class _HookedLearner(Learner):
     def __init__(self, setup: Setup, strategy: Strategy) -> None:
         super().__init__(setup)
         named = {name: each for name, each in self.trained.items() if each.requires_grad}
-        self._strategy, strategy.parameters, strategy.state = strategy, named, {}
+        self._original, self._named = strategy, named
+        self.adopt(None)
         parameters = list(named.values())
         size, dtype = sum(map(Tensor.numel, parameters)), parameters[0]._array.dtype
         self._flat = FlatGradients(
@@ -118,6 +120,7 @@ class _HookedLearner(Learner):
 
     def part(self, state: Mapping[str, Any]) -> Part:
         strategy = self._strategy
+        require_saveable(strategy.state, f"{type(strategy).__name__}.state")
         if not strategy.replicas_differ:
             self._require_same_weights()
         own = {
@@ -130,8 +133,10 @@ class _HookedLearner(Learner):
         return super().part(state)._replace(own=own)
 
     def adopt(self, own: Mapping[str, Any] | None) -> None:
-        is_fitting = own is not None and own["trained"] == list(self._strategy.parameters)
-        self._strategy.state = copy.deepcopy(own["state"]) if own and is_fitting else {}
+        strategy = self._strategy = copy.deepcopy(self._original)
+        strategy.parameters, strategy.state = dict(self._named), {}
+        if own and own["trained"] == list(self._named):
+            strategy.state = copy.deepcopy(own["state"])
 
     def _own_tensors(self) -> dict[str, Tensor]:
         """Those of the model's state that ranks need not agree on."""

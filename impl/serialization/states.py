@@ -30,6 +30,10 @@ def load(f: File, map_location: Device = None, *, weights_only: bool = True) -> 
     return nested(f, container.read(f))
 
 
+def require_saveable(obj: Any, name: str) -> None:
+    _describe(obj, name, {})
+
+
 def to_bytes(obj: Any) -> bytes:
     return container.encode(*_flattened(obj))
 

@@ -166,13 +166,23 @@ class Apart(Strategy):
         pass
 
 
+class Unsaveable(Strategy):
+    def step(self, optimizer):
+        self.state["seen"] = np.zeros(1)
+
+
 class Returning(Strategy):
     def reduce(self, gradients):
         return gradients.flat
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"), [(Apart, "replicas_differ = True"), (Returning, "in place")]
+    ("kind", "message"),
+    [
+        (Apart, "replicas_differ = True"),
+        (Returning, "in place"),
+        (Unsaveable, "Unsaveable.state.seen is ndarray"),
+    ],
 )
 def test_a_hook_that_would_go_wrong_in_silence_raises(on_ranks, kind, message):
     def work(rank):
