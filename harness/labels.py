@@ -1,6 +1,6 @@
 """Naming a run by the settings that set it apart from the others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 Columns = Mapping[str, Any]  # a value is None where the setting does not apply
@@ -14,3 +14,35 @@ def varying(cells: Sequence[Columns]) -> list[str]:
 
 def label(cell: Columns, axes: Sequence[str]) -> str:
     return " ".join(f"{name}={cell[name]}" for name in axes if cell.get(name) is not None)
+
+
+class Condenser:
+    """Puts the strategy and the link of a sweep's cells each in one text, with its options."""
+
+    def __init__(self, cells: Sequence[Columns]) -> None:
+        names = {cell["strategy"] for cell in cells}
+        self._telling = {
+            x: varying([cell for cell in cells if cell["strategy"] == x]) for x in names
+        }
+
+    def __call__(self, cell: Columns) -> dict[str, Any]:
+        """A strategy keeps only the options that tell it from others of its name."""
+        others = {k: x for k, x in cell.items() if not k.startswith(("strategy.", "link."))}
+        link = "none"
+        if cell["link"] == "emulated":
+            link = f"emulated {cell['link.mbit_per_s']:g} Mbit/s {cell['link.latency_ms']:g} ms"
+        return others | {
+            "strategy": strategy_of(cell, self._telling[cell["strategy"]]),
+            "link": link,
+        }
+
+
+def strategy_of(cell: Columns, shown: Container[str]) -> str | None:
+    """With those options. A user's class has all of them, since its defaults are unknown."""
+    is_users = ".py:" in (name := cell["strategy"] or "")
+    options = [
+        f"{key.removeprefix('strategy.')}={repr(value) if is_users else value}"
+        for key, value in cell.items()
+        if key.startswith("strategy.") and (is_users or key in shown)
+    ]
+    return f"{name}({', '.join(options)})" if options else cell["strategy"]

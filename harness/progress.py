@@ -11,7 +11,7 @@ from rich.console import Console
 
 from harness.experiment.plan import Run
 from harness.experiment.settings import Settings
-from harness.labels import label, varying
+from harness.labels import Condenser, label, varying
 from harness.parity import WITHOUT_DROPOUT, Verdict
 from harness.ranks.trainee import Epoch
 from harness.records import RunRecord
@@ -20,7 +20,9 @@ from harness.records import RunRecord
 class Progress:
     def __init__(self, console: Console, runs: Sequence[Run]) -> None:
         self._console, self._total, self._done = console, len(runs), 0
-        self._axes = varying([run.settings.columns() for run in runs])
+        cells = [run.settings.columns() for run in runs]
+        self._condensed = Condenser(cells)
+        self._axes = varying(list(map(self._condensed, cells)))
         self._repeated = any(run.repeat for run in runs)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=16),
@@ -81,7 +83,7 @@ class Progress:
         self._say(f"{self._title}: {verdict.outcome}, {detail}")
 
     def _label(self, settings: Settings) -> str:
-        return label(settings.columns(), self._axes)
+        return label(self._condensed(settings.columns()), self._axes)
 
     def _show(self, text: str, fraction: float = 0) -> None:
         self._bar.update(

@@ -22,6 +22,7 @@ class EpochRecord:
     test_accuracy: float
     epoch_time_s: float
     allreduce_mb: float
+    sent_mb: float | None = None
 
 
 @dataclass
@@ -74,6 +75,7 @@ def summarise(
             each[0].test_correct / each[0].test_samples,
             max(rank.seconds for rank in each),
             max(rank.payload_bytes for rank in each) / _MB,
+            None if each[0].sent_bytes is None else each[0].sent_bytes / _MB,
         )
         for each in by_epoch
     ]

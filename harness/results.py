@@ -39,6 +39,13 @@ class Results:
     epochs: pd.DataFrame
 
     @property
+    def settings(self) -> list[dict[str, Any]]:
+        """Of each row of `runs`, with the types that a CSV file does not keep."""
+        return [
+            self.manifest["settings"][self.manifest["runs"][each]] for each in self.runs["run_id"]
+        ]
+
+    @property
     def setting_columns(self) -> list[str]:
         columns = list(self.runs.columns)
         return columns[1 : columns.index("repeat")]
@@ -77,6 +84,7 @@ class ResultsWriter:
         names = list(dict.fromkeys(name for cell in cells for name in cell))
         # Options follow their setting, whichever cell first had them.
         self._setting_columns = sorted(names, key=lambda name: names.index(name.split(".")[0]))
+        numbers = {cell: number for number, cell in enumerate(experiment.cells)}
         started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
         self._invocation = f"{started} {secrets.token_hex(3)}"
         self._manifest = {
@@ -88,6 +96,7 @@ class ResultsWriter:
             **environment,
             "repeats": experiment.repeats,
             "settings": cells,
+            "runs": {name: numbers[run.settings] for run, name in self._ids.items()},
         }
         self._has_begun = False
         if fresh:

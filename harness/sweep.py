@@ -131,7 +131,7 @@ class Sweep:
             unit = "micro-batch"
         elif isinstance(chosen, Tensor) and (chosen.parts or settings.workers) > 1:
             unit = "replica"
-        return unit and (unit if "batch statistics" in (self._dependence(settings) or "") else None)
+        return unit if unit and "batch statistics" in (self._dependence(settings) or "") else None
 
     def _verdict_on(self, settings: Settings) -> Verdict:
         """Checked once for all repeats."""

@@ -1,3 +1,5 @@
+import gc
+
 import cloudpickle
 import hypothesis
 import pytest
@@ -18,6 +20,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         half = "impl" if item.nodeid.startswith("tests/impl/") else "rest"
         item.add_marker(pytest.mark.xdist_group(half))
+    gc.freeze()  # or each collection walks all of torch and its tables of ops
 
 
 @pytest.fixture(scope="module", autouse=True)

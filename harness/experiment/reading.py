@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness.errors import InputError
 from harness.experiment.located import Located, parse, quoted
-from harness.experiment.settings import CHOICES, LIST_OPTIONS, Overall, Settings
+from harness.experiment.settings import CHOICES, LIST_OPTIONS, Overall, Settings, folded
 from harness.experiment.sources import Sources
 from harness.experiment.validation import refuse_unknown, validate, validate_settings
 from impl.data.labelled import LabelledData
@@ -121,6 +121,11 @@ def _override(axes: Axes, override: str) -> None:
     if key in CHOICES and isinstance(given.value, dict):
         for option in given.value:  # or the file's `optimizer.lr` would outrank it
             axes.pop(f"{key}.{option}", None)
+    is_off = key == "link" and folded(given.value) in ("none", None)
+    if is_off or key in ("strategy", "strategy.outer"):  # the file's options would not suit it
+        for option in [each for each in axes if each.startswith(f"{key}.")]:
+            if not axes[option][0].where.startswith("--"):
+                del axes[option]
     axes.update(_axes_of(Located(entry, where)))
 
 

@@ -45,6 +45,8 @@ class Section(BaseModel):
 class Choice(Section):
     """A setting with options, written `{name: sgd, lr: 0.1}`, or just `sgd`."""
 
+    unset: ClassVar[str] = "auto"  # the word for an option that is None
+
     def options(self) -> dict[str, Any]:
         return self.model_dump(exclude={"name"})
 
@@ -54,8 +56,9 @@ class Choice(Section):
             if isinstance(inner := vars(self).get(option), Choice):
                 columns |= inner.columns(f"{setting}.{option}")
             else:
-                unset = "none" if option == "outer" else "auto"
-                columns[f"{setting}.{option}"] = unset if chosen is None else _in_a_cell(chosen)
+                columns[f"{setting}.{option}"] = (
+                    self.unset if chosen is None else _in_a_cell(chosen)
+                )
         return columns
 
 
@@ -181,12 +184,16 @@ class PowerSGD(Choice):
 
 
 class LocalSGD(Choice):
+    unset: ClassVar[str] = "none"
+
     name: Literal["local_sgd"]
     period: Count = 16
     outer: SGD | Adam | AdamW | None = None
 
 
 class StrategyFile(UserFile):
+    unset: ClassVar[str] = "null"
+
     arguments: str = "{}"  # the class's, as JSON
 
     def options(self) -> dict[str, Any]:
@@ -228,7 +235,7 @@ CHOICES: dict[str, dict[str, type[Choice]]] = {
     "link": {"none": NoLink, "emulated": EmulatedLink},
 }
 # Where a list is one value, not a sweep.
-LIST_OPTIONS = ("model.hidden", "optimizer.betas", "strategy.balance")
+LIST_OPTIONS = ("model.hidden", "optimizer.betas", "strategy.balance", "strategy.outer.betas")
 
 
 class Settings(Section):

@@ -103,7 +103,8 @@ class Sources:
     def try_strategy(self, settings: Settings, where: str) -> None:
         """So is a layout that does not suit the model or the workers."""
         chosen = settings.strategy
-        trial = (chosen, settings.shards, settings.model, settings.dataset, settings.workers)
+        judged = settings.model, settings.dataset, settings.optimizer, settings.workers
+        trial = (chosen, settings.shards, *judged)
         if (chosen.name == "ddp" and not settings.shards) or trial in self._tried:
             return
         self._tried.add(trial)

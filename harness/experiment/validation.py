@@ -111,17 +111,29 @@ def _choice(name: str, values: Mapping[str, Located], sources: Sources, family: 
             options[option].where,
             f"{quoted(option)} needs a schedule. Give {name} too, such as constant.",
         )
-    if kind == "local_sgd" and (outer := options.pop("outer", None)):
-        own = {
-            f"strategy.{key}": options.pop(key) for key in list(options) if key.startswith("outer.")
-        }
-        if own or folded(outer.value) not in ("none", None):
-            chosen = _choice(
-                "strategy.outer", {"strategy.outer": outer, **own}, sources, "optimizer"
-            )
-            options["outer"] = Located(chosen, outer.where)
-    refuse_unknown(options, kinds[kind].model_fields, kind)
+    for option, field in kinds[kind].model_fields.items():
+        is_unset = option in options and folded(options[option].value) in (kinds[kind].unset, None)
+        if is_unset and field.default is None:
+            del options[option]
+    if kind == "local_sgd":
+        options = _with_outer(options, sources)
+    refuse_unknown(options, kinds[kind].model_fields, name if name == "link" else kind)
     return validate(kinds[kind], options, f"{name}.")
+
+
+def _with_outer(options: dict[str, Located], sources: Sources) -> dict[str, Located]:
+    """The option `outer` is a choice of its own, with options such as `outer.lr`."""
+    own = {key: value for key, value in options.items() if key.partition(".")[0] == "outer"}
+    if not own:
+        return options
+    if "outer" not in own:
+        key, value = next(iter(own.items()))
+        raise InputError(
+            value.where, f"{quoted(key)} needs an outer optimiser, such as outer: sgd."
+        )
+    values = {f"strategy.{key}": value for key, value in own.items()}
+    chosen = Located(_choice("strategy.outer", values, sources, "optimizer"), own["outer"].where)
+    return {key: value for key, value in options.items() if key not in own} | {"outer": chosen}
 
 
 def _strategy_file(options: dict[str, Located], sources: Sources) -> Choice:

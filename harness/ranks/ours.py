@@ -54,7 +54,7 @@ class Ours(Trainee):
         )
         self._learner = start(self._recipe, setup)
         self.model, self.optimizer = self._learner.model, self._learner.optimizer
-        self._state = replace(state, model=self.model)
+        self._state = state
         self._adopt_schedule(state.schedule)
         self._rehearsed: set[int] = set()  # batch sizes
         self._inputs, labels = self._samples(data, data.train, settings.train_samples)

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from harness.experiment.settings import OURS_ONLY, THEIRS_ONLY
-from harness.labels import label, varying
+from harness.labels import Condenser, label, strategy_of, varying
 from harness.results import Results
 
 
@@ -89,16 +89,10 @@ class Comparison:
 
 
 def compare(results: Results) -> Comparison:
-    runs, names = results.runs, results.setting_columns
-    rows = [{name: _plain(row[name]) for name in names} for row in runs.to_dict("records")]
-    strategies = list(dict.fromkeys(_strategy(row, names) for row in rows))
-    names = [name for name in names if not name.startswith(("strategy.", "link."))]
-    telling = {name: _telling(name, rows) for name in {row["strategy"] for row in rows}}
-    rows = [
-        {name: row[name] for name in names}
-        | {"strategy": _strategy(row, telling[row["strategy"]]), "link": _link(row)}
-        for row in rows
-    ]
+    runs, given = results.runs, results.settings
+    strategies = dict.fromkeys(strategy_of(cell, cell) for cell in given)
+    names = [x for x in results.setting_columns if not x.startswith(("strategy.", "link."))]
+    rows = [dict.fromkeys(names) | each for each in map(Condenser(given), given)]
     swept = varying(rows)
     shared = [name for name in names if name == "link" or name not in ("framework", *OURS_ONLY)]
     axes = [name for name in swept if name in shared]
@@ -132,27 +126,3 @@ def compare(results: Results) -> Comparison:
     fixed["strategy"] = "; ".join(filter(None, strategies)) or None
     others = [name for name in our_axes if name != "transport"]
     return Comparison(results.manifest, axes, others, fixed, cells)
-
-
-def _telling(strategy: str | None, rows: list[dict[str, Any]]) -> list[str]:
-    """The options that tell runs of that strategy apart. A user's class has unseen defaults."""
-    own = [row for row in rows if row["strategy"] == strategy]
-    return list(own[0]) if ".py:" in (strategy or "") else varying(own)
-
-
-def _strategy(row: dict[str, Any], shown: list[str]) -> str | None:
-    """Its name, with those of its options."""
-    own = {key: row[key] for key in shown if key.startswith("strategy.") and row[key] is not None}
-    # A column with gaps is read as reals.
-    options = (f"{key.partition('.')[2]}={str(x).removesuffix('.0')}" for key, x in own.items())
-    return f"{row['strategy']}({', '.join(options)})" if own else row["strategy"]
-
-
-def _link(row: dict[str, Any]) -> str:
-    if row["link"] != "emulated":
-        return "none"
-    return f"emulated {row['link.mbit_per_s']:g} Mbit/s {row['link.latency_ms']:g} ms"
-
-
-def _plain(value: Any) -> Any:
-    return None if pd.isna(value) else value

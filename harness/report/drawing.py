@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ WIDTH_IN = 9
 
 _OUR_COLOURS = ("#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#332288", "#777777")
 _TORCH_COLOUR = "#E69F00"
+_MARKERS = "os^Dv<>P*X"
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,25 @@ class Plot:
 class Colour(NamedTuple):
     value: str
     meaning: str  # for the legend
+    marker: str = "o"  # which tells the series of one colour apart
 
 
 Colours = dict[str, Colour]  # by the series' name
 
 
 def colours_for(cells: Sequence[Cell]) -> Colours:
-    """With more series than colours, a colour stands for a strategy, or else for a transport."""
+    """With more series than colours, a colour stands for a strategy or a transport if it can."""
     ours = {series.name: series.runs.iloc[0] for cell in cells for series in cell.ours}
     meanings = {name: name for name in ours}
-    if len(ours) > len(_OUR_COLOURS):
-        axis = "strategy" if len({x["strategy"] for x in ours.values()}) > 1 else "transport"
-        meanings = {name: f"impl {axis}={run[axis]}" for name, run in ours.items()}
+    for axis in ("transport", "strategy") if len(ours) > len(_OUR_COLOURS) else ():
+        if len({run[axis] for run in ours.values()}) > 1:
+            meanings = {name: f"impl {axis}={run[axis]}" for name, run in ours.items()}
     values = dict(zip(dict.fromkeys(meanings.values()), itertools.cycle(_OUR_COLOURS)))
-    colours = {name: Colour(values[meaning], meaning) for name, meaning in meanings.items()}
+    colours, uses = {}, Counter[str]()
+    for name, meaning in meanings.items():
+        value = values[meaning]
+        colours[name] = Colour(value, meaning, _MARKERS[uses[value] % len(_MARKERS)])
+        uses[value] += 1
     return colours | {"torch": Colour(_TORCH_COLOUR, "torch")}
 
 

@@ -64,7 +64,7 @@ def _bars(cells: list[Cell], colours: Colours, column: str, unit: str, form: str
     most = max(len(cell.series) for cell in cells)
     figure = Figure((WIDTH_IN, 1.2 + len(cells) * (0.12 + 0.2 * most)), layout="constrained")
     axes, thickness = figure.subplots(), 0.8 / most
-    longest, colours_repeat = 0.0, len(set(colours.values())) < len(colours)
+    longest, colours_repeat = 0.0, len({each.value for each in colours.values()}) < len(colours)
     for row, cell in enumerate(cells):
         for place, series in enumerate(cell.series):
             y = row + (place - (len(cell.series) - 1) / 2) * thickness
@@ -91,7 +91,7 @@ def _curves(cells: list[Cell], colours: Colours, column: str, unit: str, scale: 
     for axes, cell in zip(every, cells, strict=True):
         for series in cell.series:
             curve = series.curve(column) * scale
-            style: dict[str, Any] = {"marker": "o"}
+            style: dict[str, Any] = {"marker": colours[series.name].marker}
             if series is cell.reference:
                 style = {"marker": "x", "linestyle": "--"}
             colour = colours[series.name]

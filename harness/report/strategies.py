@@ -6,7 +6,9 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
@@ -36,7 +38,8 @@ def strategy_plots(
             yield Plot(
                 "accuracy_by_traffic",
                 "Accuracy against MB sent",
-                "A point for each epoch. The bytes are those that all ranks moved in training.",
+                "A point for each epoch. The bytes are those that all ranks moved in training, "
+                "so an epoch that ended before any were sent has none.",
                 _accuracy_by_traffic(sending, colours),
             )
         rows = [(k, x) for k, cell in firsts.items() for x in cell.series if _peaks(x)]
@@ -45,22 +48,17 @@ def strategy_plots(
                 "memory",
                 "Memory per rank",
                 "Each rank's peak resident size, with its libraries, the data and checkpoints. "
-                "The axis does not start at zero.",
+                "Workers are reused, so a few per cent can be left over from earlier runs.",
                 _memory(rows, colours),
             )
-    by_latency: defaultdict[str, list[Cell]] = defaultdict(list)
-    for name, each in alike.items():
-        for cell in each:
-            if cell.is_emulated and cell.settings["target_accuracy"]:
-                latency = cell.ours[0].runs["link.latency_ms"].iloc[0]
-                by_latency[f"{name} latency {latency:g} ms".strip()].append(cell)
-    if by_latency:
+    if groups := dict(_by_bandwidth(alike)):
         yield Plot(
             "time_to_target",
             "Time to target against bandwidth (emulated)",
-            "Until the end of the first epoch that reached the target accuracy, with evaluation. "
+            "Training until the end of the first epoch that reached the target accuracy. "
+            "Evaluation is left out, since some strategies send it over the link too. "
             "Only the link is emulated: the compute is this machine's.",
-            _time_by_bandwidth(by_latency, colours),
+            _time_by_bandwidth(groups, colours),
         )
     if timelines := dict(_timelines(cells, folder)):
         more = len(timelines) > _MOST_TIMELINES
@@ -79,35 +77,61 @@ def _accuracy_by_traffic(cells: dict[str, Cell], colours: Colours) -> bytes:
     figure, every, width = panels(len(cells), "MB sent", "test accuracy, %", 3)
     for axes, (name, cell) in zip(every, cells.items(), strict=True):
         for series in filter(_sends, cell.ours):
-            curve, colour = series.curve("test_accuracy") * 100, colours[series.name]
-            sent = curve.index * series.median("sent_mb_per_epoch")
-            axes.plot(sent, curve, marker="o", color=colour.value, label=colour.meaning)
+            sent, accuracy = series.curve("sent_mb").cumsum(), series.curve("test_accuracy") * 100
+            _line(axes, sent[sent > 0], accuracy[sent > 0], series.name, colours)
         axes.set_xscale("log")
         _in_plain_numbers(axes.xaxis)
         axes.set_title(textwrap.fill(name, width), size=9)
     return finish(figure)
 
 
+def _by_bandwidth(alike: dict[str, list[Cell]]) -> Iterator[tuple[str, list[Cell]]]:
+    """The cells of each panel. Latencies get one each if a bandwidth has several."""
+    for name, cells in alike.items():
+        links: list[tuple[Any, ...]] = [
+            (*cell.ours[0].runs[["link.mbit_per_s", "link.latency_ms"]].iloc[0], cell)
+            for cell in cells
+            if cell.is_emulated and cell.settings["target_accuracy"]
+        ]
+        links.sort(key=lambda link: link[:2])
+        groups = [links] if links else []
+        if len({link[0] for link in links}) < len(links):
+            groups = [[x for x in links if x[1] == each] for each in sorted({x[1] for x in links})]
+        for group in groups:
+            latencies = ", ".join(dict.fromkeys(f"{link[1]:g}" for link in group))
+            yield f"{name} latency {latencies} ms".strip(), [link[2] for link in group]
+
+
 def _time_by_bandwidth(groups: dict[str, list[Cell]], colours: Colours) -> bytes:
     figure, every, width = panels(len(groups), "emulated bandwidth, Mbit/s", "seconds", 3)
     for axes, (name, cells) in zip(every, groups.items(), strict=True):
         times: defaultdict[str, dict[float, float]] = defaultdict(dict)
+        absent: dict[str, None] = {}
         for series in (each for cell in cells for each in cell.ours):
-            bandwidth = series.runs["link.mbit_per_s"].iloc[0]
-            times[series.name][bandwidth] = series.median("time_to_target_s")
+            bandwidth, seconds = series.runs["link.mbit_per_s"].iloc[0], _to_target(series)
+            times[series.name][bandwidth] = seconds
+            if math.isnan(seconds):
+                why = "did not finish" if series.finished.empty else "missed the target"
+                absent[f"{series.name} {why}"] = None
         for series_name, points in times.items():
-            colour, (x, y) = colours[series_name], zip(*sorted(points.items()), strict=True)
-            axes.plot(x, y, marker="o", color=colour.value, label=colour.meaning)
-        missed = [k for k, points in times.items() if any(map(math.isnan, points.values()))]
+            _line(axes, list(points), list(points.values()), series_name, colours)
         if any(not math.isnan(x) for points in times.values() for x in points.values()):
             axes.set(xscale="log", yscale="log")
             _in_plain_numbers(axes.yaxis)
+        else:
+            axes.set_yticks([])
         ticks = sorted({bandwidth for points in times.values() for bandwidth in points})
         axes.set_xticks(ticks, [f"{each:g}" for each in ticks])
         axes.set_xticks([], minor=True)
-        lines = [name, *[f"missed the target: {', '.join(missed)}"] * bool(missed)]
-        axes.set_title("\n".join(textwrap.fill(line, width) for line in lines), size=9)
+        axes.set_title("\n".join(textwrap.fill(line, width) for line in (name, *absent)), size=9)
     return finish(figure)
+
+
+def _to_target(series: Series) -> float:
+    """The median of the repeats' training times. NaN if the target was missed."""
+    last = series.epochs["run_id"].map(series.finished.set_index("run_id")["epochs_to_target"])
+    needed = series.epochs[series.epochs["epoch"] <= last]
+    return float(needed.groupby("run_id")["epoch_time_s"].sum().median())
 
 
 def _memory(rows: list[tuple[str, Series]], colours: Colours) -> bytes:
@@ -115,18 +139,20 @@ def _memory(rows: list[tuple[str, Series]], colours: Colours) -> bytes:
     figure = Figure((WIDTH_IN, 0.9 + 0.14 * sum(heights)), layout="constrained")
     axes, middles, top = figure.subplots(), [], 0
     for (_, series), height in zip(rows, heights, strict=True):
-        for rank, peak in enumerate(_peaks(series)):
-            axes.plot(peak, top + rank, "o", color=colours[series.name].value, markersize=5)
-            text, place = f"rank {rank}: {peak:.0f}", (peak, top + rank)
-            axes.annotate(text, place, (6, 0), textcoords="offset points", va="center", size=7)
+        peaks = _peaks(series)
+        bars = axes.barh(range(top, top + len(peaks)), peaks, color=colours[series.name].value)
+        axes.bar_label(bars, [f"rank {n}: {x:.0f}" for n, x in enumerate(peaks)], padding=3, size=7)
         middles.append(top + height / 2 - 1)
         top += height
-        axes.axhline(top - 1, color="0.85", linewidth=0.6)
     names = [textwrap.fill(f"{series.name} {name}", 48) for name, series in rows]
     axes.set_yticks(middles, names, size=8)
-    axes.margins(x=0.15)
+    axes.margins(x=0.12)
     axes.set(xlabel="MB", ylim=(top - 1, -1))
     return finish(figure)
+
+
+def _line(axes: Axes, x: Any, y: Any, name: str, colours: Colours) -> None:
+    axes.plot(x, y, color=colours[name].value, marker=colours[name].marker, label=name)
 
 
 def _timelines(cells: Sequence[Cell], folder: Path) -> Iterator[tuple[str, Timeline]]:

@@ -83,6 +83,12 @@ def is_spent(edge: Edge) -> bool:
     return any(node.released for node in _nodes_below([edge], -1))
 
 
+def uses_a_leaf(edge: Edge, born_after: int) -> bool:
+    """Whether one of the younger nodes below there sends a gradient straight to a leaf."""
+    nodes = _nodes_below([edge], born_after)
+    return any(isinstance(step[0][0], Leaf) for node in nodes for step in node.steps)
+
+
 def _run_hooks(target: Node | Leaf, grads: Gradients) -> None:
     for output, grad in enumerate(grads):
         if grad is None or (isinstance(target, Leaf) and target.frozen):

@@ -110,6 +110,7 @@ class Timeline:
         axes.set_yticks(ranks, [f"rank {rank}" for rank in ranks])
         axes.set(xlabel="milliseconds", ylim=(len(ranks) - 0.5, -0.5))
         axes.margins(x=0)
+        axes.set_xlim(left=0)
 
     def _ranks(self) -> list[int]:
         return sorted({span.rank for span in self.spans})
@@ -121,11 +122,14 @@ def _divide(
     """Time outside the calls is compute. Within one, what is not idle is communication."""
     pauses = deque(idle)
     for call, started, ended in calls:
-        yield "compute", "", now, (now := max(now, started))
+        yield "compute", "", now, started
+        now = max(now, started)
         while pauses and pauses[0][1] <= ended:
             paused, resumed = pauses.popleft()
             if paused >= now:
                 yield "communication", call, now, paused
-                yield "waiting", call, paused, (now := resumed)
-        yield "communication", call, now, (now := ended)
+                yield "waiting", call, paused, resumed
+                now = resumed
+        yield "communication", call, now, ended
+        now = ended
     yield "compute", "", now, end

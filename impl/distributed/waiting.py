@@ -152,7 +152,8 @@ class _Vigil:
         job, mailbox = waiter._job, waiter._mailbox
         waiter.require_running(self._call)
         moved = sum(mailbox.sent[rank] + mailbox.received[rank] for rank in ranks)
-        if self._bytes not in (None, moved):
+        is_sending = isinstance(mailbox.transport, EmulatedLink) and mailbox.transport.is_sending()
+        if is_sending or self._bytes not in (None, moved):
             self._restart(now)
         self._bytes = moved
         if now - self._since > self._timeout:

@@ -283,8 +283,8 @@ class Module:
 
 
 def _distinct(named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
-    seen = set()
+    seen: dict[int, T] = {}  # which keeps each alive, and so its id its own
     for name, value in named:
         if id(value) not in seen:
-            seen.add(id(value))
+            seen[id(value)] = value
             yield name, value

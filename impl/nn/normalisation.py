@@ -37,7 +37,10 @@ def batch_norm(
         centred = input.contiguous() - running_mean.view(spread)
         result = centred * (running_var + eps).rsqrt().view(spread)
     elif count == 1:
-        raise ValueError(f"batch_norm needs more than 1 value per channel to train, got {shape}")
+        raise ValueError(
+            f"batch_norm needs more than 1 value per channel to train, got {shape}. Each rank and "
+            "micro-batch needs two samples, also of an epoch's last batch."
+        )
     elif count == 0:  # an empty batch: nothing to learn from
         result = input.clone()
     else:

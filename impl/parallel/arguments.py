@@ -24,6 +24,11 @@ def require_trainable(model: Any, optimizer: Any, schedule: Any, loss_fn: Any) -
         if not isinstance(value, kind):
             given = f"{type(value).__module__}.{type(value).__name__}"
             raise TypeError(f"{name} must be a rankwise {kind.__name__}, not {given}")
+    if any(hasattr(module, "_holds_a_part") for module in model.modules()):
+        raise ValueError(
+            "the model has been split among ranks already. Build a new one, and load the whole "
+            "state_dict into it."
+        )
     if not set(optimizer._parameters()) <= set(model.parameters()):
         raise ValueError(
             "the optimiser has a parameter that is not in the model, so it would not be kept in "
@@ -50,6 +55,15 @@ def require_elementwise(strategy: str, optimizer: optim.Optimizer) -> None:
         raise ValueError(
             f"{strategy} gives the optimiser pieces of parameters. If {type(optimizer).__name__} "
             "treats each element alone, give it the attribute elementwise = True"
+        )
+
+
+def require_own_memory(strategy: str, model: nn.Module) -> None:
+    arrays = [id(each._array) for each in model.parameters()]
+    if len(set(arrays)) < len(arrays):
+        raise ValueError(
+            f"{strategy} would untie weights that share their .data. Tie the parameters "
+            "themselves, as in b.weight = a.weight"
         )
 
 

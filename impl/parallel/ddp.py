@@ -34,7 +34,7 @@ class DDPLearner(Learner):
     def train_step(self, samples: Samples, batch: Array) -> Array:
         rows, weight = self._grid.share(batch)
         self.optimizer.zero_grad()
-        return self._local.learn(samples.take(rows), weight)
+        return self._local.learn(self._take(samples, rows), weight)
 
     def _split(self) -> Collection[Tensor] | None:
         """Where replicas are split within their layers: do that, and return the pieces."""

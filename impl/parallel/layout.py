@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from impl import Tensor, nn, optim
 from impl.data.order import share
 
-Layout: TypeAlias = "Mapping[Any, Layout] | Piece | None"
+Layout: TypeAlias = "Mapping[Any, Layout | None] | Piece"
 
 
 class Piece(NamedTuple):
@@ -39,10 +39,11 @@ class Piece(NamedTuple):
 def cut(state: Any, layout: Layout) -> Any:
     """A rank's part of a whole state. It shares that state's memory."""
     if isinstance(state, Mapping) and layout:
-        absent = () if isinstance(layout, tuple) else {k for k, x in layout.items() if x is None}
+        absent = {k for k, x in layout.items() if x is None} if isinstance(layout, Mapping) else ()
         return {k: cut(x, _below(layout, k)) for k, x in state.items() if k not in absent}
-    is_cut = isinstance(layout, Piece) and getattr(state, "shape", None) == layout.shape
-    return layout.of(state) if is_cut and isinstance(layout, Piece) else state
+    if isinstance(layout, Piece) and getattr(state, "shape", None) == layout.shape:
+        return layout.of(state)
+    return state
 
 
 def join(parts: Sequence[tuple[Any, Layout]]) -> Any:
@@ -70,8 +71,23 @@ def replace_parameter(
         optimizer.state[new] = copy.deepcopy(cut(state, piece))
 
 
+def retire(parameter: Tensor) -> None:
+    """Free one that the model no longer has. Whatever still uses it would go wrong in silence."""
+
+    def refuse(grad: Tensor) -> None:
+        raise RuntimeError(
+            "the loss or a layer uses a parameter that was taken from the model before it was "
+            "split. Read it from its layer in each step, or use the optimiser's weight_decay."
+        )
+
+    parameter.data = parameter.new_empty(0)
+    if parameter.requires_grad:
+        parameter.register_hook(refuse)
+
+
 def _below(layout: Layout, key: Any) -> Layout:
-    if isinstance(layout, tuple):
-        return None if key == "step" else layout  # an optimiser's count
-    inner = layout.get(key) if layout else None
+    """An empty one where there is no exception."""
+    if isinstance(layout, Piece):
+        return {} if key == "step" else layout  # an optimiser's count
+    inner = layout.get(key) or {}
     return Piece(*inner) if isinstance(inner, tuple) else inner  # a message has plain tuples

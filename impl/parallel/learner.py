@@ -4,6 +4,7 @@ A `Recipe` is a strategy's options. It can be checked before any worker starts, 
 ranks. There it makes a `Learner`, which owns the rank's part of the model and of each batch.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from impl import Tensor, nn, optim
 from impl.backend import Array
 from impl.compiler import CompiledStep
 from impl.data.order import share
-from impl.data.samples import Samples
+from impl.data.samples import Batch, Samples, Tensors
 from impl.distributed.objects import all_gather_states
 from impl.generator import select_part
 from impl.parallel.data_parallel import sync_buffers
@@ -39,6 +40,7 @@ class Setup:
 
 class Recipe(ABC):
     deviation: str | None = None  # why a step is not the one that a single process would take
+    splits_model = False  # so that no rank need have room for all of it
 
     @property
     def fewest_workers(self) -> int:
@@ -58,6 +60,7 @@ class Learner(ABC):
     """
 
     compiled: CompiledStep[..., Any] | None = None
+    _needed_alike = slice(None)  # of a batch's tensors
 
     def __init__(self, setup: Setup, width: int = 1) -> None:
         """`width` ranks share each replica."""
@@ -67,11 +70,11 @@ class Learner(ABC):
             parameter: name for name, parameter in self.model.named_parameters()
         }
         self._names = [names[each] for each in self.optimizer._parameters()]
-        self._local_parameters: list[Tensor] | None = None
         # The layouts, by name: of the model's state, and of what the optimiser updates.
         self.held: dict[str, Piece | None] = {}
         self.updated: dict[str, Piece | None] = {}
         self.is_split = width > 1
+        self._has_output = True
         self._is_copy = self._grid.replica > 0  # the first replica has all that this rank has
 
     @abstractmethod
@@ -91,9 +94,9 @@ class Learner(ABC):
         with impl.no_grad():
             for start in range(mine.start, mine.stop, batch_size):
                 rows = slice(start, min(start + batch_size, mine.stop))
-                *inputs, targets = samples.take(rows).tensors
+                *inputs, targets = self._take(samples, rows).tensors
                 output = self._forward(*inputs)
-                if grid.place == grid.width - 1:
+                if self._has_output:
                     loss = objective.loss_fn(output, targets)
                     sums += objective.sums(len(targets), loss, output, targets, training=False)
                     scored += len(targets)
@@ -133,14 +136,29 @@ class Learner(ABC):
     def adopt(self, own: Mapping[str, Any] | None) -> None:  # noqa: B027
         """Take up what `part` gave as this rank's alone, or with None start afresh."""
 
+    @functools.cached_property
+    def _local_parameters(self) -> list[Tensor]:
+        return list(self.model.parameters())
+
+    @functools.cached_property
+    def _has_buffers(self) -> bool:
+        return next(self.model.buffers(), None) is not None
+
+    def _take(self, samples: Samples, rows: Array | slice) -> Batch:
+        """A data set may draw from any generator, and the ranks of a replica need one batch."""
+        batch = samples.take(rows)
+        if self._grid.width == 1 or isinstance(samples, Tensors):
+            return batch
+        tensors = [each.clone() for each in batch.tensors]
+        for each in tensors[self._needed_alike]:
+            dist.broadcast(each, group=self._grid.row, group_src=0)
+        return batch._replace(tensors=tensors)
+
     def _forward(self, *inputs: Tensor) -> Any:
-        """The replica's last rank gets the output."""
         return self.model(*inputs)
 
     def _drop_gradients(self) -> None:
         """Also of a parameter that has been frozen, or that the optimiser does not have."""
-        if self._local_parameters is None:
-            self._local_parameters = list(self.model.parameters())
         for each in self._local_parameters:
             each._zero_grad(set_to_none=True)
 

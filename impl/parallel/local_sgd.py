@@ -24,10 +24,11 @@ class LocalSGD(Strategy):
 
     def __post_init__(self) -> None:
         whole("period", self.period)
-        if not (self.outer is None or callable(self.outer)):
+        made = self.outer([nn.Parameter(impl.zeros(1))]) if callable(self.outer) else None
+        if not (self.outer is None or isinstance(made, optim.Optimizer)):
             raise TypeError(
                 "outer must make an optimiser from parameters, as does "
-                f"functools.partial(optim.SGD, lr=0.7). It cannot be {type(self.outer).__name__}."
+                "functools.partial(optim.SGD, lr=0.7)"
             )
 
     def reduce(self, gradients: Gradients) -> None:

@@ -6,6 +6,7 @@ mean over the ranks. Ranks are averaged equally, so a residual's effect is neith
 """
 
 import copy
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,39 +33,51 @@ def assemble(parts: Sequence[Part]) -> dict[str, Any]:
     return whole
 
 
-def deal(whole: Mapping[str, Any], layout: Layout, rank: int, ranks: int) -> dict[str, Any]:
-    """That rank's part, with its `Part.own` under "strategy". It shares the whole's memory."""
-    mine = dict(cut(whole, layout))
+def deal(whole: Mapping[str, Any], layouts: Sequence[Layout]) -> list[dict[str, Any]]:
+    """Each rank's part, with its `Part.own` under "strategy". They share the whole's memory."""
     if not (owns := whole.get("strategy")):
-        return mine | {"strategy": None}
-    common = mean(owns)
-    own = mine["strategy"] = owns[rank] if len(owns) == ranks else common
+        return [{**cut(whole, layout), "strategy": None} for layout in layouts]
     # What a callback has changed since is the same on every rank.
-    if _is_within(common["model"], whole["model"]):
-        mine["model"] = {**whole["model"], **own["model"]}
-    if _is_within(common["optimizer"], shared := whole["optimizer"]["state"]):
-        mine["optimizer"] = {**whole["optimizer"], "state": {**shared, **own["optimizer"]}}
-    return mine
+    model, moments = whole["model"], whole["optimizer"]["state"]
+    is_kept = _is_within(mean([own["model"] for own in owns]), model)
+    are_moments_kept = _is_within(mean([own["optimizer"] for own in owns]), moments)
+    return [
+        {
+            **whole,
+            "model": {**model, **own["model"]} if is_kept else model,
+            "optimizer": whole["optimizer"]
+            | {"state": {**moments, **own["optimizer"]} if are_moments_kept else moments},
+            "strategy": own | {"is_model_changed": not is_kept},
+        }
+        for own in (owns if len(owns) == len(layouts) else [mean(owns)] * len(layouts))
+    ]
 
 
-def require_kind(saved: Mapping[str, Any], recipe: object) -> None:
-    """State of one strategy means nothing to another, and must not be dropped in silence."""
+def suited_to(recipe: object, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """One strategy's state means nothing to another, and must not be dropped in silence."""
     owns, kind = saved.get("strategy"), type(recipe).__name__
-    if owns and owns[0]["kind"] != kind:
+    if not owns or owns[0]["kind"] == kind:
+        return saved
+    if any(own["state"] for own in owns):
         raise ValueError(f"it has state of the strategy {owns[0]['kind']}, but this one is {kind}")
+    return {**saved, "strategy": None}
 
 
 def mean(values: Sequence[Any]) -> Any:
-    """Of nested values. Whatever is no tensor of reals, or differs in form, is the first's."""
+    """Of nested values. Whatever is not made of reals, or differs in form, is the first's."""
     first = values[0]
+    if any(type(each) is not type(first) for each in values):
+        return first
     if isinstance(first, Mapping):
         return {key: mean([each[key] for each in values if key in each]) for key in first}
-    if isinstance(first, list | tuple) and all(len(each) == len(first) for each in values):
+    if type(first) in (list, tuple) and all(len(each) == len(first) for each in values):
         return type(first)(map(mean, zip(*values, strict=True)))
+    if isinstance(first, float):
+        return statistics.mean(values)
     is_real = isinstance(first, Tensor) and first.is_floating_point()
-    if not is_real or any(getattr(each, "shape", None) != first.shape for each in values):
+    if not is_real or any(each.shape != first.shape for each in values):
         return first
-    if all(_is_within(first, each) for each in values[1:]):  # so that rounding changes nothing
+    if all(impl.equal(first, each) for each in values[1:]):  # so that rounding changes nothing
         return first
     return impl.stack(values).mean(0)
 

@@ -14,17 +14,18 @@ from typing import Any
 import impl
 import impl.distributed as dist
 from impl import Tensor, nn, optim
+from impl.autograd import engine
+from impl.autograd.graph import Leaf
 from impl.backend import Array
 from impl.compiler.compiled import QuietStep
 from impl.data.order import share
 from impl.data.samples import Samples
 from impl.distributed.groups import require_member
 from impl.distributed.objects import all_gather_states
-from impl.generator import select_part
-from impl.parallel.arguments import whole
+from impl.parallel.arguments import require_own_memory, whole
 from impl.parallel.data_parallel import sync_buffers
 from impl.parallel.grid import require_fit
-from impl.parallel.layout import replace_parameter
+from impl.parallel.layout import replace_parameter, retire
 from impl.parallel.learner import Learner, Recipe, Setup
 from impl.parallel.neighbours import Neighbours, forms_of
 from impl.parallel.objective import LossFunction
@@ -41,6 +42,8 @@ class Pipeline(Recipe):
     micro_batches: int = 4
     schedule: str = "1f1b"
     balance: Sequence[int] | None = None  # how many layers each stage has
+
+    splits_model = True
 
     def __post_init__(self) -> None:
         whole("micro_batches", self.micro_batches)
@@ -65,6 +68,7 @@ class Pipeline(Recipe):
 
     def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:
         stages_of(model, self._width(workers), self.balance)
+        require_own_memory("pipeline", model)
         require_fit("pipeline", "stages", self._width(workers), workers)
 
     def _learner(self, setup: Setup) -> Learner:
@@ -75,10 +79,13 @@ class Pipeline(Recipe):
 
 
 class _Stage(Learner):
+    _needed_alike = slice(-1, None)  # the targets, since only the first stage reads the inputs
+
     def __init__(self, setup: Setup, options: Pipeline, width: int) -> None:
         super().__init__(setup, width)
         grid = self._grid
-        self._keep_only(stages_of(self.model, width, options.balance)[grid.place])
+        if self.is_split:
+            self._keep_only(stages_of(self.model, width, options.balance)[grid.place])
         trained = {name: x for name, x in self.model.named_parameters() if x.requires_grad}
         for parameter in trained.values():
             parameter._as_leaf().is_private = width > 1  # one stage may be the caller's own model
@@ -88,7 +95,7 @@ class _Stage(Learner):
             self._reducer = Reducer(
                 trained, column, math.inf, allow_unused=setup.allow_unused, overlap=False
             )
-        self._has_buffers = any(True for _ in self.model.buffers())
+        self._has_output = grid.place == width - 1
         self._neighbours, self._micro_batches = Neighbours(grid), options.micro_batches
         self._is_scored = len(self.objective.names(training=True)) > 1
         self._eager: Callable[..., Any] = functools.partial(
@@ -106,9 +113,7 @@ class _Stage(Learner):
     def train_step(self, samples: Samples, batch: Array) -> Array:
         grid = self._grid
         rows, weight = grid.share(batch)
-        select_part(grid.replica)  # a data set may draw, and the last stage needs the same targets
-        taken = samples.take(rows)
-        select_part(grid.replicas + dist.get_rank())
+        taken = self._take(samples, rows)
         self._drop_gradients()
         if self._has_buffers and grid.replicas > 1:
             sync_buffers(self.model, grid.column)
@@ -133,15 +138,15 @@ class _Stage(Learner):
 
     def predict(self, *inputs: Tensor) -> Any:
         output = super().predict(*inputs)
-        is_last = self._neighbours.after is None
-        return all_gather_states(output if is_last else None)[self._grid.width - 1]
+        return all_gather_states(output if self._has_output else None)[self._grid.width - 1]
 
     def _forward(self, *inputs: Tensor) -> Any:
         return _forward(self.model, self._neighbours, inputs)[1]
 
     def _keep_only(self, names: Sequence[str]) -> None:
         """The model becomes this stage. The optimiser keeps its numbering, with empty stand-ins."""
-        before = list(self.model.state_dict())
+        before = self.model.state_dict(keep_vars=True)
+        vars(self.model)["_holds_a_part"] = True
         for name, _ in self.model._members_of_kind(nn.Module):
             if name not in names:
                 delattr(self.model, name)
@@ -151,6 +156,8 @@ class _Stage(Learner):
             if name in self.held:
                 stand_in = nn.Parameter(parameter.new_empty(0), requires_grad=False)
                 replace_parameter(self.optimizer, parameter, stand_in, None)
+        for name in self.held:
+            retire(before[name])
 
 
 def _passes(
@@ -172,7 +179,11 @@ def _passes(
         received, output = _forward(stage, neighbours, tensors[:-1], picked)
         if neighbours.after is None:
             targets = tensors[-1][picked]
-            loss = loss_fn(output, targets)
+            loss = (
+                loss_fn(output, targets)
+                if neighbours.before is None
+                else _loss(loss_fn, output, targets)
+            )
             results.append((loss.detach(), output, targets) if is_scored else (loss.detach(),))
             output = loss * (weight * (stop - start) / bounds[-1][1])
         waiting.append((received, output))
@@ -181,6 +192,18 @@ def _passes(
     while waiting:
         _backward(neighbours, *waiting.popleft())
     return results
+
+
+def _loss(loss_fn: LossFunction, output: Any, targets: Tensor) -> Tensor:
+    """For a last stage that is not the only one, and so has only some of the model's weights."""
+    began = Leaf().birth
+    loss = loss_fn(output, targets)
+    if loss.requires_grad and engine.uses_a_leaf(loss._edge, began):
+        raise RuntimeError(
+            "the loss uses the model's weights, of which a pipeline's last stage has only some. "
+            "Use the optimiser's weight_decay, or another strategy."
+        )
+    return loss
 
 
 def _forward(

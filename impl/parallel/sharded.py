@@ -15,7 +15,7 @@ from impl.autograd.flat import FlatGradients
 from impl.backend import Array
 from impl.data.order import share
 from impl.data.samples import Samples
-from impl.parallel.arguments import require_elementwise, require_one_type
+from impl.parallel.arguments import require_elementwise, require_one_type, require_own_memory
 from impl.parallel.data_parallel import sync_buffers
 from impl.parallel.ddp import DDPLearner
 from impl.parallel.layout import Piece, replace_parameter
@@ -32,6 +32,7 @@ _ROUND_ELEMENTS = 1 << 20  # per rank. A collective holds copies of what it is g
 class Sharded(Recipe):
     def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:
         require_elementwise("sharded", optimizer)
+        require_own_memory("sharded", model)
         require_one_type("sharded", optimizer._parameters())
 
     def _learner(self, setup: Setup) -> Learner:
@@ -63,10 +64,7 @@ class _ShardedLearner(Learner):
             replace_parameter(self.optimizer, whole, own, self.updated[name])
             offset = end
         self._local = LocalStep(self.model, self.objective, setup.compile)
-        self.compiled, self._has_buffers = (
-            self._local.compiled,
-            any(True for _ in self.model.buffers()),
-        )
+        self.compiled = self._local.compiled
 
     def train_step(self, samples: Samples, batch: Array) -> Array:
         rows, weight = self._grid.share(batch)

@@ -52,7 +52,6 @@ class _ShardsLearner(Learner):
         self._size = ends[-1]
         widest = functools.reduce(np.promote_types, (x._array.dtype for x in self._parameters))
         self._dtype = dtypes.of(widest)
-        self._has_buffers = any(True for _ in model.buffers())
 
     def train_step(self, samples: Samples, batch: Array) -> Array:
         shards = range(min(self._shards, len(batch)))  # the others are empty

@@ -4,25 +4,45 @@ What goes in or comes out is either the same on every rank, or cut along its las
 ops lead from one form to the other, and the gradient of each is the opposite one.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
 import numpy as np
 
 import impl.distributed as dist
 from impl import Tensor, nn
 from impl.autograd.tensor import apply, wrap
 from impl.backend import Array
+from impl.backend.dispatch import Mode
 from impl.data.order import share
 from impl.distributed.groups import Group
 from impl.nn.dense import linear
 from impl.ops.op import op
 from impl.parallel.layout import Piece
 
+T = TypeVar("T")
 
-class _SplitLinear(nn.Module):
-    _repr_fields = ("in_features", "out_features")  # of the whole layer
-    bias: nn.Parameter | None
+_in_step = Mode("whether a split layer's ranks run the same code", False)
+
+
+@contextmanager
+def weights_whole() -> Iterator[None]:
+    """A group's ranks run the block alike, so code that reads a weight can be given all of it."""
+    outer, _in_step.value = _in_step.value, True
+    try:
+        yield
+    finally:
+        _in_step.value = outer
+
+
+class _SplitLinear(nn.Linear):
+    """`in_features` and `out_features` are those of the whole layer."""
+
+    _holds_a_part = True
 
     def __init__(self, layer: nn.Linear, group: Group, dim: int) -> None:
-        if not isinstance(layer, nn.Linear):
+        if not isinstance(layer, nn.Linear) or isinstance(layer, _SplitLinear):
             raise TypeError(f"{type(self).__name__} slices a Linear, not {type(layer).__name__}")
         self.out_features, self.in_features = layer.weight.shape
         self.training, self._group = layer.training, group
@@ -32,6 +52,21 @@ class _SplitLinear(nn.Module):
         if layer.bias is not None and dim == 0:
             self._pieces["bias"] = Piece.along(layer.bias, 0, *place)
             self.bias = self._pieces["bias"].parameter(layer.bias)
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        return self._as_read(name, value) if name in ("weight", "bias") else value
+
+    def _members_of_kind(self, kind: type[T]) -> list[tuple[str, T]]:
+        return [(name, self._as_read(name, x)) for name, x in super()._members_of_kind(kind)]
+
+    def _as_read(self, name: str, own: Any) -> Any:
+        if not (_in_step.value and (piece := self._pieces.get(name))):
+            return own
+        dim = piece.dim or 0
+        return apply(_gathered, own.transpose(dim, -1), piece.shape[dim], self._group).transpose(
+            dim, -1
+        )
 
 
 class ColumnLinear(_SplitLinear):
@@ -43,7 +78,7 @@ class ColumnLinear(_SplitLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         shared = apply(_shared, input, self._group) if input.requires_grad else input
-        mine = linear(shared, self.weight, self.bias)
+        mine = linear(shared, vars(self)["weight"], vars(self)["bias"])
         return (
             apply(_gathered, mine, self.out_features, self._group) if self.gather_output else mine
         )
@@ -59,7 +94,7 @@ class RowLinear(_SplitLinear):
     def forward(self, input: Tensor) -> Tensor:
         if not self.input_is_split:
             input = apply(_own, input, self.in_features, self._group)
-        output = apply(_summed, linear(input, self.weight), self._group)
+        output = apply(_summed, linear(input, vars(self)["weight"]), self._group)
         return output if self.bias is None else output + self.bias
 
 

@@ -16,7 +16,7 @@ from impl.parallel.arguments import norm_limit, require_trainable
 from impl.parallel.catalogue import recipe_for
 from impl.parallel.learner import Recipe, Setup, start
 from impl.parallel.objective import LossFunction, Objective
-from impl.parallel.parts import Part, assemble, deal, require_kind
+from impl.parallel.parts import Part, assemble, deal, suited_to
 
 
 class Stepper:
@@ -51,7 +51,9 @@ class Stepper:
         if not (are_tensors and len({len(each) for each in batch}) == 1 and len(batch[0])):
             raise ValueError("step takes inputs and targets, as tensors of one length above 0")
         if self._now_trained() != self._trained:
-            raise RuntimeError("freeze or thaw parameters before the Stepper is made, not after")
+            raise RuntimeError(
+                "add, freeze or thaw parameters before the Stepper is made, not after"
+            )
         samples = Tensors(*(each.detach().contiguous() for each in batch))
         with self._own_stream():
             (mine,) = self._learner.train_step(samples, np.arange(len(samples)))
@@ -77,14 +79,19 @@ class Stepper:
     def checkpoint(self) -> dict[str, Any]:
         """All that `restore` needs, on any number of ranks. `impl.save` takes it."""
         whole = self._assembled(self._learner.optimizer.state_dict())
-        return whole | {"seed": self._seed, "steps": self._steps}
+        kinds = {"optimizer": type(self._learner.optimizer).__name__}
+        return whole | {"kinds": kinds, "seed": self._seed, "steps": self._steps}
 
     def restore(self, checkpoint: Mapping[str, Any]) -> None:
-        if missing := {"model", "optimizer", "seed", "steps"} - checkpoint.keys():
+        if missing := {"model", "optimizer", "kinds", "seed", "steps"} - checkpoint.keys():
             raise ValueError(f"this is no checkpoint: it lacks {', '.join(sorted(missing))}")
         learner = self._learner
-        require_kind(checkpoint, self._recipe)
-        mine = deal(checkpoint, learner.layout, dist.get_rank(), dist.get_world_size())
+        if (saved := checkpoint["kinds"]["optimizer"]) != (
+            kind := type(learner.optimizer).__name__
+        ):
+            raise ValueError(f"the checkpoint's optimizer is {saved}, but this one is {kind}")
+        layouts = [learner.layout] * dist.get_world_size()  # only this rank's part is used
+        mine = deal(suited_to(self._recipe, checkpoint), layouts)[dist.get_rank()]
         learner.model.load_state_dict(mine["model"])
         learner.optimizer.load_state_dict(mine["optimizer"])
         learner.adopt(mine["strategy"])
@@ -97,7 +104,8 @@ class Stepper:
         return assemble([Part(*each) for each in all_gather_states(part)])
 
     def _now_trained(self) -> list[bool]:
-        return [each.requires_grad for each in self._learner.model.parameters()]
+        parameters = *self._learner.model.parameters(), *self._learner.optimizer._parameters()
+        return [each.requires_grad for each in parameters]
 
     @contextmanager
     def _own_stream(self, alike: bool = False) -> Iterator[None]:

@@ -56,7 +56,7 @@ class Strategy(Recipe):
     They are ordinary Python at every step, and may call any collective.
     """
 
-    state: dict[str, Any]  # this rank's, at first empty. Checkpoints carry what `impl.save` takes.
+    state: dict[str, Any]  # this rank's own. Checkpoints carry what `impl.save` takes.
     parameters: dict[str, Tensor]  # those that are trained
     replicas_differ = False  # set it if ranks may have different weights after a step
     deviation: str | None = "its hooks may change the step"
@@ -75,6 +75,7 @@ class Strategy(Recipe):
         require_one_type(type(self).__name__, optimizer._parameters())
 
     def _learner(self, setup: Setup) -> Learner:
+        Strategy.check(self, setup.model, setup.optimizer, 1)  # which a subclass may leave out
         return _HookedLearner(setup, self)
 
 
@@ -134,8 +135,10 @@ class _HookedLearner(Learner):
 
     def adopt(self, own: Mapping[str, Any] | None) -> None:
         strategy = self._strategy = copy.deepcopy(self._original)
-        strategy.parameters, strategy.state = dict(self._named), {}
-        if own and own["trained"] == list(self._named):
+        strategy.parameters, strategy.state = dict(self._named), getattr(strategy, "state", {})
+        # Where replicas differ, the state may hold weights that would undo a change to the model.
+        is_stale = own and strategy.replicas_differ and own["is_model_changed"]
+        if own and own["trained"] == list(self._named) and not is_stale:
             strategy.state = copy.deepcopy(own["state"])
 
     def _own_tensors(self) -> dict[str, Tensor]:

@@ -8,19 +8,19 @@ import itertools
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import impl.distributed as dist
 from impl import Tensor, nn, optim
 from impl.backend import Array
-from impl.compiler.mentions import mentions
 from impl.data.samples import Samples
 from impl.generator import select_part
-from impl.parallel.arguments import require_elementwise, whole
+from impl.parallel.arguments import require_elementwise, require_own_memory, whole
 from impl.parallel.ddp import DDPLearner
 from impl.parallel.grid import require_fit
-from impl.parallel.layout import replace_parameter
+from impl.parallel.layout import replace_parameter, retire
 from impl.parallel.learner import Learner, Recipe, Setup
-from impl.parallel.split_linear import ColumnLinear, RowLinear
+from impl.parallel.split_linear import ColumnLinear, RowLinear, weights_whole
 from impl.parallel.sync_batch_norm import SyncBatchNorm
 
 # These give a slice of their output from that slice of their input. Dropout would repeat its mask.
@@ -30,6 +30,8 @@ _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn
 @dataclass(frozen=True)
 class TensorParallel(Recipe):
     parts: int | None = None  # None for as many as there are workers
+
+    splits_model = True
 
     def __post_init__(self) -> None:
         if self.parts is not None:
@@ -42,10 +44,10 @@ class TensorParallel(Recipe):
     def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:
         require_fit("tensor", "parts", self.parts or workers, workers)
         require_elementwise("tensor", optimizer)
+        require_own_memory("tensor", model)
         if not _splittable(model):
             raise ValueError(
-                "tensor splits Linear layers, and the model has none that is only ever called. "
-                "Use another strategy"
+                "tensor splits Linear layers, and the model has none to split. Use another strategy"
             )
 
     def _learner(self, setup: Setup) -> Learner:
@@ -56,16 +58,25 @@ class TensorParallel(Recipe):
 class _TensorLearner(DDPLearner):
     def train_step(self, samples: Samples, batch: Array) -> Array:
         select_part(self._grid.replica)  # its ranks must draw the same masks
-        sums = super().train_step(samples, batch)
+        with weights_whole():
+            sums = super().train_step(samples, batch)
         return self.objective.zeros(training=True) if self._grid.place else sums
 
+    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Array]:
+        with weights_whole():
+            scored, sums = super().evaluate(samples, batch_size)
+        return (0, self.objective.zeros(training=False)) if self._grid.place else (scored, sums)
+
+    def predict(self, *inputs: Tensor) -> Any:
+        with weights_whole():
+            return super().predict(*inputs)
+
     def _split(self) -> Collection[Tensor]:
-        paths, row = _splittable(self.model), self._grid.row
-        feeds = _pairs(self.model, paths)
+        """Each layer is changed in place, since the model may refer to it from anywhere."""
+        layers, row = _splittable(self.model), self._grid.row
+        feeds = _pairs(self.model, layers)
         pieces: list[Tensor] = []
-        for path in paths:  # one by one, so that each whole layer is freed before the next is cut
-            layer = self.model.get_submodule(path)
-            assert isinstance(layer, nn.Linear)
+        for path, layer in layers.items():
             split: RowLinear | ColumnLinear
             if path in feeds.values():
                 split = RowLinear(layer, row, input_is_split=True)
@@ -74,12 +85,10 @@ class _TensorLearner(DDPLearner):
             for name, piece in split._pieces.items():
                 pieces.append(getattr(split, name))
                 replace_parameter(self.optimizer, getattr(layer, name), pieces[-1], piece)
+                retire(getattr(layer, name))
                 self.held[f"{path}.{name}".lstrip(".")] = piece
-            parent, _, name = path.rpartition(".")
-            if path:
-                setattr(self.model.get_submodule(parent), name, split)
-            else:
-                self.model = split
+            vars(layer).update(vars(split))
+            layer.__class__ = type(split)
         self.updated = self.held
         for module in self.model.modules():
             if isinstance(module, SyncBatchNorm):
@@ -87,34 +96,16 @@ class _TensorLearner(DDPLearner):
         return tuple(pieces)
 
 
-def _splittable(model: nn.Module) -> list[str]:
-    """The paths of the plain Linear layers whose weights nothing else uses or watches."""
+def _splittable(model: nn.Module) -> dict[str, nn.Linear]:
+    """By path, the plain Linear layers whose weights are neither tied nor watched."""
     uses = Counter(model.state_dict(keep_vars=True).values())
-    looked_into: set[nn.Module] = set()
-    for module in model.modules():
-        if {"weight", "bias"} & (names := _attributes_used(type(module))):
-            looked_into.update(
-                each
-                for path, each in module.named_modules()
-                if names.intersection([x for x in path.split(".") if not x.isdigit()][-1:])
-            )
-    return [
-        path
+    return {
+        path: layer
         for path, layer in model.named_modules()
         if type(layer) is nn.Linear
-        and not (layer._call_hooks or layer in looked_into)
+        and not layer._call_hooks
         and all(uses[x] == 1 and not x._as_leaf().hooks for x in layer.parameters())
-    ]
-
-
-def _attributes_used(kind: type) -> set[str]:
-    """By `forward`, and by the methods that it names."""
-    names, unread = {"forward"}, ["forward"]
-    while unread:
-        if code := getattr(getattr(kind, unread.pop(), None), "__code__", None):
-            unread += mentions(code).attributes - names
-            names.update(unread)
-    return names
+    }
 
 
 def _pairs(module: nn.Module, paths: Collection[str], prefix: str = "") -> dict[str, str]:

@@ -24,11 +24,11 @@ class TopK(Strategy):
     deviation = "it sends only the largest gradients"
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.ratio, numbers.Real) and 0 < self.ratio <= 1):
+        if self.ratio is True or not (isinstance(self.ratio, numbers.Real) and 0 < self.ratio <= 1):
             raise ValueError(f"ratio must be above 0 and up to 1, got {self.ratio!r}")
 
     def reduce(self, gradients: Gradients) -> None:
-        if not self.state:
+        if "residual" not in self.state:
             self.state["residual"] = impl.zeros_like(gradients.flat)
         residual, total = self.state["residual"].numpy(), gradients.flat.numpy()
         residual += total

@@ -30,4 +30,4 @@ def hand_in(job: Job, learner: Learner, state: TrainState) -> Any:
 
 
 def answer(requests: Sequence[Request], whole: Mapping[str, Any]) -> ByRank:
-    return ByRank(deal(whole, x.layout, rank, len(requests)) for rank, x in enumerate(requests))
+    return ByRank(deal(whole, [each.layout for each in requests]))

@@ -65,7 +65,8 @@ def train(
 ) -> None:
     """Reports lists of samples, and why it runs eagerly. At a pause, asks whether to go on."""
     since, unsent, sent_at, reason = Tally(), [], 0.0, None
-    with _learner(job, kit) as (learner, state):
+    state = kit.state
+    with _learner(job, kit) as learner:
         handover.fetch(job, learner, state)
         finer = replace(course, pauses=(*course.pauses, interval))
         for tally in loop.fit(learner, state, data, validation, finer):
@@ -89,21 +90,20 @@ def train(
 
 
 def evaluate(job: Job, kit: Kit, data: Samples, batch_size: int) -> Tally:
-    with _learner(job, kit) as (learner, state):
-        state.model.load_state_dict(job.ask(handover.Request(learner.layout))["model"])
-        return loop.evaluate(learner, state, data, batch_size)
+    with _learner(job, kit) as learner:
+        learner.model.load_state_dict(job.ask(handover.Request(learner.layout))["model"])
+        return loop.evaluate(learner, kit.state, data, batch_size)
 
 
 @contextmanager
-def _learner(job: Job, kit: Kit) -> Iterator[tuple[Learner, TrainState]]:
+def _learner(job: Job, kit: Kit) -> Iterator[Learner]:
     model, optimizer = kit.state.model, kit.state.optimizer
     setup = Setup(
         model, optimizer, kit.objective, kit.max_grad_norm, kit.compile, allow_unused=True
     )
     limits = once_per_process("threads", lambda: threadpool_limits(kit.threads))
     with limits, joined(job, kit.transport, link=kit.link):
-        learner = start(kit.recipe, setup)
-        yield learner, replace(kit.state, model=learner.model)
+        yield start(kit.recipe, setup)
 
 
 def _is_any_summoned(job: Job) -> bool:

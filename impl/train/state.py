@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from impl import nn, optim
 from impl.parallel.learner import Recipe
-from impl.parallel.parts import require_kind
+from impl.parallel.parts import suited_to
 from impl.train.tally import Tally
 
 PLACE = ("seed", "epoch", "step", "steps", "order")
@@ -93,8 +93,7 @@ class TrainState:
         """All of it or nothing. `path` is for the message."""
         before = self.state_dict()
         try:
-            require_kind(saved, recipe)
-            self.load_state_dict(saved)
+            self.load_state_dict(suited_to(recipe, saved))
         except (RuntimeError, ValueError, LookupError, TypeError) as error:
             self.load_state_dict(before)
             raise ValueError(f"{path} does not fit this training run: {error}") from None

@@ -24,7 +24,6 @@ from impl.distributed.spawning import check_connection
 from impl.files import held
 from impl.generator import own_stream
 from impl.optim.lr_scheduler import LRScheduler
-from impl.parallel import Pipeline, TensorParallel
 from impl.parallel.arguments import norm_limit, require_trainable, whole
 from impl.parallel.catalogue import recipe_for
 from impl.parallel.ddp import DDP
@@ -171,7 +170,7 @@ class Trainer:
         """The mean loss and metrics, with each sample scored once."""
         samples, args = self._samples("data", data), (whole("batch_size", batch_size),)
         kit, weights = self._kit(samples), {"model": self.model.state_dict()}
-        if self._fit or not isinstance(kit.recipe, Pipeline | TensorParallel):
+        if self._fit or not kit.recipe.splits_model:
             kit = replace(kit, recipe=DDP())
         supervisor = Supervisor(on_question=lambda requests: handover.answer(requests, weights))
         task = Task(ranks.evaluate, kit, {"scored": samples}, args, supervisor)

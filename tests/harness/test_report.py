@@ -4,6 +4,7 @@ from harness.experiment.plan import plan
 from harness.provenance import describe_environment
 from harness.records import EpochRecord, RunRecord
 from harness.report.comparison import compare
+from harness.report.drawing import colours_for
 from harness.report.pages import write_report
 from harness.report.table import comparison_table
 from harness.report.terminal import table_lines
@@ -38,6 +39,25 @@ def comparison_of(read, tmp_path):
         return compare(read_results(tmp_path))
 
     return comparison_of
+
+
+def test_runs_that_a_table_would_print_alike_stay_apart(comparison_of, tmp_path):
+    (tmp_path / "s.py").write_text("import impl.parallel\nS = lambda keep: impl.parallel.TopK()")
+    comparison = comparison_of(
+        "framework: impl\nstrategy: s.py:S\nsweep: {strategy.keep: [1, 1.0, '1']}",
+        lambda run: finished(1),
+    )
+    assert [row[1] for row in comparison_table(comparison).rows] == [
+        f"s.py:S(keep={each})" for each in ("1", "1.0", "'1'")
+    ]
+
+
+def test_more_series_than_colours_each_have_a_style(comparison_of):
+    ratios = [each / 20 for each in range(1, 12)]
+    comparison = comparison_of(
+        f"strategy: topk\nsweep: {{strategy.ratio: {ratios}}}", lambda run: finished(1)
+    )
+    assert len({(each.value, each.marker) for each in colours_for(comparison.cells).values()}) == 12
 
 
 def test_the_speed_up_is_the_median_of_paired_ratios(comparison_of):

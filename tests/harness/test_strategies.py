@@ -111,7 +111,15 @@ def test_options_nest_and_can_be_swept(read):
     assert columns[0].items() >= expected.items()
 
 
+def test_set_drops_the_files_options_for_what_it_replaces(read):
+    content = "strategy: topk\nstrategy.ratio: 0.5\nsweep: {link.mbit_per_s: [1, 2]}"
+    flags = "link=none", "strategy.stages=auto", "strategy=pipeline"
+    assert read(content, *flags).cells == read("strategy: pipeline").cells
+
+
 BAD_FILES = {
+    "strategy: local_sgd\nstrategy.outer.lr: 1": '2: "outer.lr" needs an outer optimiser',
+    "link: {mbit: 1}": '1: unknown link option "mbit".',
     "workers: 7\nstrategy: pipeline": "2: pipeline cannot make 7 stages of the model's 6 layers.",
     "workers: 3\nstrategy: {name: pipeline, stages: 2}": "2: pipeline with 2 stages does not fit 3",
     "sweep:\n  workers: [2, 3]\n  strategy: {name: tensor, parts: 2}": "3: tensor with 2 parts",

@@ -34,11 +34,15 @@ class Link:
     latency_ms: float = 0
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.mbit_per_s, numbers.Real) and self.mbit_per_s > 0):
+        if not (_is_number(self.mbit_per_s) and self.mbit_per_s > 0):
             raise ValueError(f"mbit_per_s must be a number above 0, got {self.mbit_per_s!r}")
         latency = self.latency_ms
-        if not (isinstance(latency, numbers.Real) and 0 <= latency <= MAX_LATENCY_MS):
+        if not (_is_number(latency) and 0 <= latency <= MAX_LATENCY_MS):
             raise ValueError(f"latency_ms must be from 0 to {MAX_LATENCY_MS}, got {latency!r}")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 @dataclass
@@ -104,6 +108,10 @@ class EmulatedLink:
         lanes = filter(None, map(self._lanes.get, senders))
         return any(lane.held or lane.admitted for lane in lanes)
 
+    def is_sending(self) -> bool:
+        """Whether bytes that it has taken have yet to arrive."""
+        return self._clock() < self._sent_until + self._latency_s
+
     def sleep(self, waited: float, senders: Collection[int], receivers: Collection[int]) -> None:
         if self.is_carrying(senders):
             time.sleep(min(waited / 50, _NAP_S))
@@ -130,7 +138,10 @@ class EmulatedLink:
                 arrival, size = _STAMP.unpack(lane.stamp)
                 if lane.packet:
                     lane.held.append((arrival, lane.packet))
-                lane.packet, lane.filled = None if lane.packet else np.empty(size, np.uint8).data, 0
+                    lane.packet = None
+                else:
+                    lane.packet = np.empty(size, np.uint8).data
+                lane.filled = 0
 
     def _admit(self, lane: _Lane, now: float) -> bool:
         """Whether there are bytes to read. A packet queues behind those of other peers."""

@@ -82,8 +82,9 @@ def test_what_was_sent_before_a_peer_hung_up_still_arrives():
     network, into = Network(dist.Link(8, 30)), memoryview(bytearray(9))
     network.ends[0].write(1, [memoryview(b"goodbye")])
     network.carriers[1].is_cut = True
-    assert network.ends[1].read(0, into) == 0
+    assert (network.ends[1].read(0, into), network.ends[0].is_sending()) == (0, True)
     network.now = 1
+    assert not network.ends[0].is_sending()
     assert into[: network.ends[1].read(0, into)] == b"goodbye"
     with pytest.raises(ConnectionError):
         network.ends[1].read(0, into)

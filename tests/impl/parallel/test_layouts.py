@@ -44,7 +44,7 @@ def mlp(fw):
 
 
 def odd(fw):
-    """With what must not be split, a frozen weight, and a layer that is never used."""
+    """With weights that are tied, frozen, read directly or never used, and a second reference."""
 
     class Odd(fw.nn.Module):
         def __init__(self):
@@ -67,9 +67,13 @@ def odd(fw):
         def __init__(self):
             super().__init__()
             self.odd = Odd()
+            self.again = [self.odd.head[1]]
 
         def forward(self, x):
-            return self.odd(x / self.odd.read.weight.abs().sum(0))
+            assert isinstance(self.again[0], fw.nn.Linear)
+            size = sum(each.square().sum() for each in self.odd.head.parameters())
+            extra = self.again[0](x[:, :7]) / size
+            return self.odd(x / self.odd.read.weight.abs().sum(0)) + extra
 
     return Reader()
 
@@ -217,6 +221,41 @@ def test_a_replicas_ranks_drop_the_same_units_whatever_their_own_seeds(on_ranks)
     assert len({*by_rank[0], *by_rank[2]}) == 4
 
 
+@pytest.mark.parametrize(
+    ("strategy", "mistake", "message"),
+    [
+        ("pipeline", "penalty", "the loss uses the model's weights"),
+        ("tensor", "stale penalty", "taken from the model before it was split"),
+        ("tensor", "second stepper", "split among ranks already"),
+        ("pipeline", "second stepper", "split among ranks already"),
+        ("sharded", "new group", "before the Stepper is made"),
+        ("sharded", "other optimiser", "optimizer is Adam, but this one is SGD"),
+    ],
+)
+def test_what_would_go_wrong_in_silence_raises(on_ranks, strategy, mistake, message):
+    def work(rank):
+        model = mlp(impl)
+        optimizer, before = optim.SGD(model[1].parameters()), list(model.parameters())
+        penalised = {"penalty": model.parameters, "stale penalty": lambda: before}.get(
+            mistake, list
+        )
+
+        def loss(output, targets):
+            return output.sum() + sum(each.square().sum() for each in penalised())
+
+        stepper = Stepper(model, optimizer, loss, strategy)
+        if mistake == "second stepper":
+            Stepper(model, optim.SGD(model.parameters()), loss)
+        elif mistake == "new group":
+            optimizer.add_param_group({"params": model[3].parameters()})
+        elif mistake == "other optimiser":
+            stepper.restore(stepper.checkpoint() | {"kinds": {"optimizer": "Adam"}})
+        stepper.step(impl.tensor(INPUTS), impl.tensor(LABELS))
+
+    with pytest.raises(dist.RankError, match=message):
+        on_ranks(2, work)
+
+
 def test_split_layers_made_by_hand_equal_the_layer_that_they_slice(on_ranks):
     def work(rank):
         layer, upstream = seeded(lambda fw: fw.nn.Linear(13, 5)), impl.randn(2, 4, 5)
@@ -259,6 +298,12 @@ def tied():
     return model
 
 
+def tied_by_data():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight.data = model[0].weight.data
+    return model
+
+
 def test_stages_keep_an_activation_with_its_layer_and_tied_weights_together():
     assert stages_of(mlp(impl), 2, None) == [["0", "1", "2"], ["3", "4", "5", "6"]]
     assert stages_of(tied(), 2, None) == [["0", "1", "2", "3"], ["4"]]
@@ -277,6 +322,7 @@ class Lars(optim.SGD):
         (Pipeline(balance=[3, 3]), mlp(impl), 2, "6 layers in all, but the model has 7"),
         (Pipeline(balance=[2, 3]), tied(), 2, "A stage can end after 3, 4, 5 layers"),
         (Pipeline(), tied(), 4, "layers that share a tensor"),
+        (Sharded(), tied_by_data(), 2, "would untie"),
         (Pipeline(), odd(impl), 2, "splits a Sequential"),
         (Pipeline(), nn.Sequential(nn.SyncBatchNorm(2)), 1, "SyncBatchNorm"),
         (TensorParallel(2), mlp(impl), 1, "2 parts does not fit 1 worker"),

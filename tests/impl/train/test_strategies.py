@@ -1,5 +1,6 @@
 import functools
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -8,7 +9,7 @@ import impl
 from impl import nn, optim
 from impl.distributed import Link
 from impl.parallel import LocalSGD, Pipeline, PowerSGD, TensorParallel, TopK
-from impl.parallel.parts import deal
+from impl.parallel.parts import deal, mean
 from impl.train import Trainer
 from tests.impl.train.small import BATCH, DATA, At, bits, network, trained, trainer
 
@@ -89,11 +90,33 @@ def test_on_another_worker_count_each_rank_gets_the_mean(name, tmp_path):
     own = [each[part][key] for each in saved["strategy"]]
     assert len(own) == workers
     assert not impl.equal(own[0], own[1])
-    for rank in range(4):
-        dealt = deal(saved, {}, rank, 4)
+    for dealt in deal(saved, [{}] * 4):
         assert impl.allclose(dealt["strategy"][part][key], sum(own) / workers, atol=1e-7)
         assert not impl.compare_parameters(dealt["model"], saved["model"])
     assert trained(4, epochs=2, strategy=strategy, checkpoints=tmp_path).steps == 12
+
+
+def test_only_reals_of_one_form_have_a_mean():
+    first = {"list": [1], "rate": 1.0, "steps": 3, "pair": (impl.ones(1), impl.ones(2))}
+    second = {"list": None, "rate": 2.0, "steps": 4, "pair": (impl.zeros(1), impl.ones(3))}
+    found = mean([first, second])
+    assert [each.tolist() for each in found.pop("pair")] == [[0.5], [1, 1]]
+    assert found == {"list": [1], "rate": 1.5, "steps": 3}
+
+
+@pytest.mark.parametrize("strategy", ["pipeline", "tensor"])
+def test_a_replicas_ranks_get_one_batch_whatever_the_data_set_draws_from(strategy):
+    class Drawn:
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            inputs = np.random.default_rng().standard_normal(6)
+            return inputs, int(inputs[:3].argmax())
+
+    with trainer(2, strategy=strategy) as made:
+        made.fit(Drawn(), 4, 10)
+        assert made.evaluate(Drawn())["accuracy"] > 0.6
 
 
 def test_a_checkpoint_with_another_strategys_state_is_refused(tmp_path):
@@ -104,11 +127,12 @@ def test_a_checkpoint_with_another_strategys_state_is_refused(tmp_path):
 
 def test_a_callbacks_change_reaches_replicas_that_differ():
     @impl.no_grad()
-    def freeze_at_one(made):
-        made.model[0].weight.fill_(1).requires_grad_(False)
+    def change(made):
+        made.model[0].weight.fill_(5)
+        made.optimizer.param_groups[0]["lr"] = 0
 
-    made = trained(2, epochs=1, strategy=DILOCO, callbacks=[At({2: freeze_at_one})])
-    assert made.model[0].weight.eq(1).all()
+    options = {"strategy": DILOCO, "schedule": None, "callbacks": [At({2: change})]}
+    assert trained(2, epochs=2, **options).model[0].weight.eq(5).all()
 
 
 @pytest.mark.parametrize(
