@@ -36,7 +36,9 @@ def draw_plots(comparison: Comparison, folder: Path) -> list[Plot]:
         Plot(
             "allreduce",
             "allReduce traffic",
-            "What one rank hands to all-reduces. A single worker exchanges nothing.",
+            "What one rank hands to all-reduces. A single worker exchanges nothing."
+            + " Other calls are left out, so compare strategies by MB sent."
+            * comparison.has_strategies,
             _bars(cells, colours, "allreduce_mb_per_epoch", "MB per epoch", "%.1f"),
         ),
     ]

@@ -11,7 +11,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from harness.labels import label
 from harness.report.comparison import Cell, Comparison, Series
@@ -39,7 +39,8 @@ def strategy_plots(
                 "accuracy_by_traffic",
                 "Accuracy against MB sent",
                 "A point for each epoch. The bytes are those that all ranks moved in training, "
-                "so an epoch that ended before any were sent has none.",
+                "so an epoch that ended before any were sent has none. Curves that agree "
+                "lie on top of each other.",
                 _accuracy_by_traffic(sending, colours),
             )
         rows = [(k, x) for k, cell in firsts.items() for x in cell.series if _peaks(x)]
@@ -189,6 +190,7 @@ def _peaks(series: Series) -> list[float]:
 
 def _in_plain_numbers(axis: Axis) -> None:
     low, high = axis.get_view_interval()
-    axis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)))
+    subs = (1,) if high > 100 * low else (1, 2, 5) if high > 8 * low else (1, 1.5, 2, 3, 4, 6, 8)
+    axis.set_major_locator(LogLocator(subs=subs) if high > 2 * low else MaxNLocator(5))
     axis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axis.set_minor_formatter(NullFormatter())

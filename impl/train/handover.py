@@ -19,6 +19,7 @@ class Request(NamedTuple):
 
 def fetch(job: Job, learner: Learner, state: TrainState) -> None:
     """Unlike a job's argument, what is fetched is freed once it has been loaded."""
+    state.optimizer.state.clear()  # to make room
     mine = job.ask(Request(learner.layout))
     learner.adopt(mine.pop("strategy"))
     state.load_state_dict(mine)

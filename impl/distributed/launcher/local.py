@@ -28,6 +28,9 @@ _CONFIG = {
         # then spends most of its time on page faults.
         "MALLOC_TRIM_THRESHOLD_": 1 << 30,
         "MALLOC_MMAP_THRESHOLD_": 32 << 20,
+        # What a thread's own arena has freed cannot all be given back, and would count as the
+        # next run's memory.
+        "MALLOC_ARENA_MAX": 1,
         # Where ranks start. They may raise it.
         "OMP_NUM_THREADS": 1,
         "MKL_NUM_THREADS": 1,
