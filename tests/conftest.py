@@ -16,10 +16,11 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two halves that can run side by side, each with the workers that its tests share."""
+    """Tests that share workers stay in one process. The others go to whichever is free."""
     for item in items:
+        own_workers = item.nodeid.startswith(("tests/test_", "tests/harness/test_command"))
         half = "impl" if item.nodeid.startswith("tests/impl/") else "rest"
-        item.add_marker(pytest.mark.xdist_group(half))
+        item.add_marker(pytest.mark.xdist_group(item.path.stem if own_workers else half))
     gc.freeze()  # or each collection walks all of torch and its tables of ops
 
 

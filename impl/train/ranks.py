@@ -1,5 +1,6 @@
 """What a `Trainer`'s ranks run. They never touch a file, and leave every decision to the driver."""
 
+import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -97,6 +98,8 @@ def evaluate(job: Job, kit: Kit, data: Samples, batch_size: int) -> Tally:
 
 @contextmanager
 def _learner(job: Job, kit: Kit) -> Iterator[Learner]:
+    if not job.plan.threaded:
+        gc.collect()  # the last job's model, which lies in cycles
     model, optimizer = kit.state.model, kit.state.optimizer
     setup = Setup(
         model, optimizer, kit.objective, kit.max_grad_norm, kit.compile, allow_unused=True

@@ -169,13 +169,18 @@ def run(op, sample, reversed_layout):
     return True
 
 
+def samples_of(op, dtype, requires_grad):
+    """`op.sample_inputs` would spend ten times the test's own time on looking at the stack."""
+    torch.default_generator.manual_seed(0)
+    return op.sample_inputs_func(op, "cpu", dtype, requires_grad)
+
+
 @functools.cache
 def outcomes(name, dtype=torch.float32, reversed_layout=False):
     op, ran = OPS[name], []
     differentiable = op.supports_autograd and dtype in (torch.float32, torch.float64)
-    torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        for sample in op.sample_inputs("cpu", dtype, requires_grad=differentiable):
+        for sample in samples_of(op, dtype, differentiable):
             try:
                 ran.append(run(op, sample, reversed_layout))
             except Exception as error:
@@ -225,8 +230,7 @@ def with_gradients(function, *args, **kwargs):
 @cases(torch.float32)
 def test_a_replay_on_other_values_gives_the_eager_bits(name, dtype):
     op, function = OPS[name], ours(OPS[name].name)
-    torch.manual_seed(0)
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd))
+    samples = list(samples_of(op, dtype, op.supports_autograd))
     for sample in samples[:: -max(1, len(samples) // REPLAYED)]:
         made = {}
         args, kwargs = translate(
