@@ -24,7 +24,6 @@ from harness.experiment.settings import (
 from impl import models
 from impl.data.labelled import LabelledData
 from impl.distributed import Link
-from impl.parallel import Strategy
 from impl.parallel.catalogue import BY_NAME, recipe_for
 from impl.parallel.learner import Recipe
 from impl.train.state import TrainState
@@ -82,7 +81,7 @@ def build_strategy(settings: Settings) -> Recipe:
         options["outer"] = functools.partial(build_optimizer, chosen.outer)
     make = chosen.code.load() if isinstance(chosen, StrategyFile) else BY_NAME[chosen.name]
     if not isinstance(recipe := make(**options), Recipe):
-        raise TypeError(f"it must be a subclass of impl.parallel.{Strategy.__name__}")
+        raise TypeError("it must be a subclass of impl.parallel.Strategy")
     return recipe_for(recipe, settings.shards)
 
 

@@ -46,15 +46,18 @@ class Ours(Trainee):
 
     def __init__(self, job: Job, settings: Settings, data: LabelledData) -> None:
         self._job, self._settings, self.transport = job, settings, dist.get_backend()
-        state, self._recipe = build_state(settings, data), build_strategy(settings)
+        state = self._state = build_state(settings, data)
+        self._recipe, self.model, self.optimizer = (
+            build_strategy(settings),
+            state.model,
+            state.optimizer,
+        )
         # The reference scores no training batch either.
         objective = Objective(nn.CrossEntropyLoss(), {"accuracy": accuracy}, False)
         setup = Setup(
-            state.model, state.optimizer, objective, settings.max_grad_norm, settings.compile
+            self.model, self.optimizer, objective, settings.max_grad_norm, settings.compile
         )
         self._learner = start(self._recipe, setup)
-        self.model, self.optimizer = self._learner.model, self._learner.optimizer
-        self._state = state
         self._adopt_schedule(state.schedule)
         self._rehearsed: set[int] = set()  # batch sizes
         self._inputs, labels = self._samples(data, data.train, settings.train_samples)

@@ -46,7 +46,8 @@ def comparison_table(comparison: Comparison) -> Table:
     if any(cell.is_emulated for cell in comparison.cells):
         notes.append(
             "Times on an emulated link are those of our transport, slowed to that link. "
-            "Torch's is never slowed, so they give no speed-up."
+            "Torch's is never slowed, so they give no speed-up. Above about 1000 Mbit/s, "
+            "a busy machine may itself be slower than the link."
         )
     if comparison.has_strategies:
         notes.append(

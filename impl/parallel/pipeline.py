@@ -179,11 +179,9 @@ def _passes(
         received, output = _forward(stage, neighbours, tensors[:-1], picked)
         if neighbours.after is None:
             targets = tensors[-1][picked]
-            loss = (
-                loss_fn(output, targets)
-                if neighbours.before is None
-                else _loss(loss_fn, output, targets)
-            )
+            began, loss = Leaf().birth, loss_fn(output, targets)
+            if neighbours.before is not None:
+                _require_no_weights(loss, began)
             results.append((loss.detach(), output, targets) if is_scored else (loss.detach(),))
             output = loss * (weight * (stop - start) / bounds[-1][1])
         waiting.append((received, output))
@@ -194,16 +192,13 @@ def _passes(
     return results
 
 
-def _loss(loss_fn: LossFunction, output: Any, targets: Tensor) -> Tensor:
-    """For a last stage that is not the only one, and so has only some of the model's weights."""
-    began = Leaf().birth
-    loss = loss_fn(output, targets)
+def _require_no_weights(loss: Tensor, began: int) -> None:
+    """In the part of its graph that is younger than `began`, which the loss function has made."""
     if loss.requires_grad and engine.uses_a_leaf(loss._edge, began):
         raise RuntimeError(
             "the loss uses the model's weights, of which a pipeline's last stage has only some. "
             "Use the optimiser's weight_decay, or another strategy."
         )
-    return loss
 
 
 def _forward(
