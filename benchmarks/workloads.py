@@ -81,7 +81,7 @@ def our_step(workload: Workload, compile: bool) -> Step:
 
     def step(rows: Array) -> float:
         optimizer.zero_grad()
-        (loss_sum,) = local.learn(samples.take(rows), 1).tolist()
+        (loss_sum,) = local.learn(samples.take(rows), 1).read()
         if local.compiled and local.compiled.reason:
             raise RuntimeError(f"the step runs eagerly, since {local.compiled.reason}")
         return loss_sum / len(rows)

@@ -36,7 +36,9 @@ def conduct(
         ):
             if client and is_encrypted(client.scheduler.address):
                 _warn_of_clear_traffic(experiment)
-            environment = describe_environment(experiment, workers.machines if client else None)
+            offers = workers.offers_for(experiment.cells)
+            cluster = workers.machines if client else None
+            environment = describe_environment(experiment, cluster, offers)
             writer = ResultsWriter(folder, experiment, environment, command, fresh=fresh)
             sweep = Sweep(workers, writer, progress)
             sweep.run(groups)
@@ -67,6 +69,9 @@ def _warn_of_clear_traffic(experiment: Experiment) -> None:
     in_clear = {
         "the reference's gloo traffic": any(cell.framework == "torch" for cell in cells),
         "the transport tcp": any(cell.transport == "tcp" for cell in cells),
+        "NCCL's traffic": any(
+            x.device == "cuda" and x.transport in ("auto", "nccl") for x in cells
+        ),
     }
     for traffic in filter(in_clear.get, in_clear):
         print(f"Warning: the cluster uses TLS, but {traffic} is not encrypted.", file=sys.stderr)

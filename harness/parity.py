@@ -25,6 +25,7 @@ _WEIGHT_BYTES_AT_ONCE = 50 << 20  # times the steps
 _CANDIDATES = 16  # batches that the second retry chooses among
 _SAMPLES_PER_RANK = 8  # different ones, in such a batch
 WITHOUT_DROPOUT = "dropout was switched off for the check"
+ORACLE_ON_CPU = "torch ran on the CPU for the check"
 BY_DESIGN = "the strategy departs from torch by design"
 
 R = TypeVar("R")
@@ -66,6 +67,7 @@ def check_parity(workers: Workers, settings: Settings) -> Verdict:
         detail += (
             f"; {len(retried)} of {len(best)} steps retried, from errors up to {max(retried):.1e}"
         )
+    detail += f"; {ORACLE_ON_CPU}" * (workers.oracle(settings).device != settings.device)
     return replace(verdict, detail=detail + f"; {WITHOUT_DROPOUT}" * met_dropout)
 
 
@@ -75,7 +77,7 @@ def _reference_steps(workers: Workers, settings: Settings) -> Iterator[list[Step
     count = max(1, _WEIGHT_BYTES_AT_ONCE // sum(each.nbytes for each in state.weights.values()))
     for start in range(0, len(chosen), count):
         steps = workers.run(
-            probing.lead, settings.reference(), state, chosen[start : start + count]
+            probing.lead, workers.oracle(settings), state, chosen[start : start + count]
         )[0]
         state = steps[-1].after
         yield steps
@@ -98,7 +100,7 @@ def _check_steps(
 
     def retry(choices: dict[int, list[Array]]) -> Findings:
         starts = [(steps[index].before, batches) for index, batches in choices.items()]
-        retaken = workers.run(probing.retake, settings.reference(), starts)[0] if starts else []
+        retaken = workers.run(probing.retake, workers.oracle(settings), starts)[0] if starts else []
         return compare({i: x for i, x in zip(choices, retaken, strict=True) if x.is_finite()})
 
     first = compare(dict(enumerate(steps)))
@@ -134,7 +136,7 @@ def _few_samples(batch: Array, settings: Settings) -> list[Array]:
 
 def _why_incomparable(workers: Workers, settings: Settings, step: Step) -> str | None:
     """A cause in the model itself for which two correct frameworks would differ."""
-    if not workers.run(probing.is_repeatable, settings.reference(), step)[0]:
+    if not workers.run(probing.is_repeatable, workers.oracle(settings), step)[0]:
         return "the model draws random numbers other than for dropout"
     ours, theirs = _ask_both(workers, settings, probing.constants)
     for name in sorted(ours.keys() & theirs.keys()):
@@ -161,8 +163,8 @@ def _check_rates(workers: Workers, settings: Settings) -> Verdict | None:
 
 def _ask_both(workers: Workers, settings: Settings, probe: Callable[..., R]) -> tuple[R, R]:
     """Our answer and torch's, to a question that one rank can answer."""
-    theirs = settings.reference().model_copy(update={"workers": 1})
-    ours = theirs.model_copy(update={"framework": "impl"})
+    theirs = workers.oracle(settings).model_copy(update={"workers": 1})
+    ours = theirs.model_copy(update={"framework": "impl", "device": settings.device})
     return workers.run(probe, ours)[0], workers.run(probe, theirs)[0]
 
 

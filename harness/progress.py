@@ -12,7 +12,7 @@ from rich.console import Console
 from harness.experiment.plan import Run
 from harness.experiment.settings import Settings
 from harness.labels import Condenser, label, varying
-from harness.parity import WITHOUT_DROPOUT, Verdict
+from harness.parity import ORACLE_ON_CPU, WITHOUT_DROPOUT, Verdict
 from harness.ranks.trainee import Epoch
 from harness.records import RunRecord
 
@@ -78,7 +78,7 @@ class Progress:
     def end_parity(self, verdict: Verdict) -> None:
         detail = verdict.detail
         if verdict.outcome == "pass":
-            remark = f"; {WITHOUT_DROPOUT}" * (WITHOUT_DROPOUT in detail)
+            remark = "".join(f"; {x}" for x in (ORACLE_ON_CPU, WITHOUT_DROPOUT) if x in detail)
             detail = f"worst error {verdict.error:.1e}{remark}"
         self._say(f"{self._title}: {verdict.outcome}, {detail}")
 

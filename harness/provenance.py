@@ -3,13 +3,14 @@
 import hashlib
 import json
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
 import impl
 from harness.experiment.plan import Run
 from harness.experiment.reading import Experiment
+from harness.gpus import Offer, describe_offers
 from impl.distributed.launcher.machines import Machine, by_host, usable_cores
 from impl.distributed.launcher.survey import sources_digest
 
@@ -18,9 +19,11 @@ _LIBRARIES = ("torch", "numpy", "numba", "dask", "distributed")
 
 
 def describe_environment(
-    experiment: Experiment, cluster: Sequence[Machine] | None = None
+    experiment: Experiment,
+    cluster: Sequence[Machine] | None = None,
+    offers: Mapping[str, Sequence[Offer]] | None = None,
 ) -> dict[str, Any]:
-    """`cluster` is where borrowed workers run. Our own run here."""
+    """`cluster` is where borrowed workers run. Our own run here. `offers` are by framework."""
     machines = cluster or [Machine.here()]
     hosts = by_host(machines)
     return {
@@ -37,6 +40,7 @@ def describe_environment(
             "memory_gb": sum(host[0].memory_gb for host in hosts),
             "cluster": "borrowed" if cluster else "own",
         },
+        "gpus": {framework: describe_offers(each) for framework, each in (offers or {}).items()},
         "sources": sources_digest(PACKAGES),
         "data": {
             name: {"digest": data.digest, "description": data.describe(), "held_out": data.held_out}
@@ -50,7 +54,9 @@ def describe_environment(
 
 def run_id(run: Run, environment: dict[str, Any]) -> str:
     """The prefix keeps a spreadsheet from reading an id as a number."""
+    gpus = environment["gpus"].get(run.settings.framework, [])
     own = {
+        "gpus": gpus[: run.settings.workers] if run.settings.device == "cuda" else [],
         "data": environment["data"][run.settings.dataset],
         "user_files": [file.code.digest for file in run.settings.files()],
     }

@@ -46,6 +46,9 @@ class RunRecord:
     cpu_percent: float | None = None
     peak_rss_mb: float | None = None
     peak_rss_mb_by_rank: str | None = None
+    gpus: int | None = None
+    gpu: str | None = None
+    gpu_memory_mb: float | None = None
     parity: Literal["pass", "fail", "unchecked"] = "unchecked"
     parity_error: float | None = None
     parity_detail: str = "the sweep stopped before the check"
@@ -68,6 +71,8 @@ def summarise(
 ) -> tuple[RunRecord, list[EpochRecord]]:
     """`wall_s` is how long the driver waited for the run, plus what earlier commands trained."""
     by_epoch = list(zip(*(rank.epochs for rank in ranks), strict=True))
+    # NCCL moves the bytes out of our transport's sight, and waits on the GPU.
+    is_counted = by_epoch[0][0].sent_bytes is not None and ranks[0].transport != "nccl"
     epochs = [
         EpochRecord(
             each[0].epoch,
@@ -75,7 +80,7 @@ def summarise(
             each[0].test_correct / each[0].test_samples,
             max(rank.seconds for rank in each),
             max(rank.payload_bytes for rank in each) / _MB,
-            None if each[0].sent_bytes is None else each[0].sent_bytes / _MB,
+            (each[0].sent_bytes or 0) / _MB if is_counted else None,
         )
         for each in by_epoch
     ]
@@ -102,7 +107,12 @@ def summarise(
             record.epochs_to_target, record.time_to_target_s = epoch.epoch, seconds
             break
 
-    if (ours := ranks[0].epochs)[0].sent_bytes is not None:
+    if gpus := dict.fromkeys(rank.gpu for rank in ranks if rank.gpu):
+        record.gpus, record.gpu = len(gpus), " + ".join(dict.fromkeys(x.name for x in gpus))
+        record.gpu_memory_mb = max(rank.gpu_bytes or 0 for rank in ranks) / _MB
+
+    if is_counted:
+        ours = ranks[0].epochs
         record.sent_mb_per_epoch = fmean(each.sent_bytes or 0 for each in ours) / _MB
         record.communication_s = fmean(each.communication_s or 0 for each in ours)
         record.compute_s = fmean(each.compute_s or 0 for each in ours)

@@ -16,10 +16,10 @@ from harness.records import EpochRecord, RunRecord, summarise
 from harness.results import ResultsWriter
 from harness.workers import Workers
 from impl.distributed.errors import DistributedError, SchedulerLostError
-from impl.parallel import SyncBatchNorm
 from impl.train.recovery import surviving
 
 _RUN_ERRORS = (DistributedError, MemoryError)
+_SKIPPED = Verdict("unchecked", "the run was skipped")
 
 
 class Sweep:
@@ -44,7 +44,7 @@ class Sweep:
         epochs: list[EpochRecord] = []
         weights = None
         try:
-            if obstacle := self._obstacle(settings):
+            if obstacle := self._workers.obstacle(settings):
                 record = RunRecord("skipped", obstacle)
             else:
                 ranks = attempts.train()
@@ -61,22 +61,11 @@ class Sweep:
             raise
         except _RUN_ERRORS as error:
             record = RunRecord("failed", f"{type(error).__name__}: {error}")
-        record.oversubscribed = self._workers.is_oversubscribed(settings)
+        shares_gpus = record.gpus is not None and record.gpus < settings.workers
+        record.oversubscribed = shares_gpus or self._workers.is_oversubscribed(settings)
         record.restarts = attempts.restarts
         self._results.add(run, record, epochs, weights, is_resumed=attempts.is_resumed)
         self._progress.end(record)
-
-    def _obstacle(self, settings: Settings) -> str | None:
-        """Why torch cannot do this run."""
-        if settings.framework != "torch":
-            return None
-        if self._workers.are_threads:
-            return "Torch needs a process for each rank, and these workers are threads."
-        if isinstance(settings.model, ModelFile) and settings.workers > 1:
-            modules = self._workers.our_model(settings).modules()
-            if any(isinstance(module, SyncBatchNorm) for module in modules):
-                return "Torch's SyncBatchNorm needs a GPU."
-        return None
 
     def _dependence(self, settings: Settings) -> str | None:
         if not isinstance(settings.model, ModelFile):  # ours treat each sample alone
@@ -95,6 +84,9 @@ class Sweep:
         for settings, record in records.items():
             if settings.framework == "torch":
                 continue
+            if record.status == "skipped":
+                _enter(record, _SKIPPED)
+                continue
             if deviation := build_strategy(settings).deviation:
                 _enter(record, Verdict("unchecked", f"{BY_DESIGN}: {deviation}"))
                 continue
@@ -102,7 +94,7 @@ class Sweep:
                 verdict = Verdict("unchecked", "the sweep has no torch run")
             elif record.parity != "unchecked":  # an earlier command has checked it
                 verdict = Verdict(record.parity, record.parity_detail, record.parity_error)
-            elif references[0].status == "skipped":
+            elif self._workers.obstacle(self._workers.oracle(settings)):
                 verdict = Verdict("unchecked", "the torch run was skipped")
             elif record.status == "failed" or all(x.status == "failed" for x in references):
                 verdict = Verdict("unchecked", "a run of the pair failed")
@@ -119,7 +111,8 @@ class Sweep:
             _enter(record, verdict)
         for reference in references:
             alone = Verdict("unchecked", "the sweep has no impl run to check")
-            _enter(reference, max(verdicts, key=_severity, default=alone))
+            worst = max(verdicts, key=_severity, default=alone)
+            _enter(reference, _SKIPPED if reference.status == "skipped" else worst)
         self._results.update(group)
 
     def _other_statistics(self, settings: Settings) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from impl import dtypes
-from impl.autograd.methods.conversion import Options, copied, create, filled
+from impl.autograd.methods.conversion import Options, copied, create, filled, like
 from impl.autograd.methods.operands import Operand, array_of, as_operand, result_type
 from impl.autograd.shapes import Sizes, as_shape
 from impl.autograd.tensor import Tensor, wrap
@@ -50,11 +50,11 @@ def full(size: Sizes, fill_value: Operand, **options: Unpack[Options]) -> Tensor
 
 
 def zeros(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
-    return create(np.zeros, as_shape(sizes, size), float32, options)
+    return filled(as_shape(sizes, size), 0, float32, options)
 
 
 def ones(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
-    return create(np.ones, as_shape(sizes, size), float32, options)
+    return filled(as_shape(sizes, size), 1, float32, options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
@@ -120,31 +120,31 @@ def randperm(n: int, *, generator: Source = None, **options: Unpack[Options]) ->
 
 
 def full_like(input: Tensor, fill_value: Operand, **options: Unpack[Options]) -> Tensor:
-    return filled(array_of(input, "full_like").shape, fill_value, input.dtype, options)
+    return filled(array_of(input, "full_like").shape, fill_value, input.dtype, like(input, options))
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return create(np.zeros, array_of(input, "zeros_like").shape, input.dtype, options)
+    return filled(array_of(input, "zeros_like").shape, 0, input.dtype, like(input, options))
 
 
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return create(np.ones, array_of(input, "ones_like").shape, input.dtype, options)
+    return filled(array_of(input, "ones_like").shape, 1, input.dtype, like(input, options))
 
 
 def rand_like(input: Tensor, *, generator: Source = None, **options: Unpack[Options]) -> Tensor:
     shape = array_of(input, "rand_like").shape
-    return create(sampling.uniform, shape, input.dtype, options, generator)
+    return create(sampling.uniform, shape, input.dtype, like(input, options), generator)
 
 
 def randn_like(input: Tensor, *, generator: Source = None, **options: Unpack[Options]) -> Tensor:
     shape = array_of(input, "randn_like").shape
-    return create(sampling.normal, shape, input.dtype, options, generator)
+    return create(sampling.normal, shape, input.dtype, like(input, options), generator)
 
 
 def randint_like(input: Tensor, *bounds: int, **options: Any) -> Tensor:
     shape = array_of(input, "randint_like").shape
     options["dtype"] = options.get("dtype") or input.dtype
-    return randint(*bounds, size=shape, **options)
+    return randint(*bounds, size=shape, **like(input, options))  # type: ignore[arg-type]
 
 
 empty, empty_like = zeros, zeros_like  # the system hands out zeroed memory at no extra cost

@@ -1,6 +1,7 @@
-"""Where a tensor lives. Programs may name any device, but tensors exist only on the CPU."""
+"""The names of the places where a tensor can live."""
 
 import re
+import threading
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -10,12 +11,14 @@ class device:
     type: str
     index: int | None
 
-    def __init__(self, type: "str | device", index: int | None = None) -> None:
-        named = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(type))
-        if not named:
-            raise RuntimeError(f'{type!r} is not a device. Give "cpu".')
+    def __init__(self, type: "str | int | device", index: int | None = None) -> None:
+        """A number alone is that of a GPU."""
+        text = f"cuda:{type}" if isinstance(type, int) else str(type)
+        text += "" if index is None else f":{index}"
+        if not (named := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", text)):
+            raise RuntimeError(f'{text!r} is not a device. Give "cpu", "cuda" or "cuda:1".')
         object.__setattr__(self, "type", named[1])
-        object.__setattr__(self, "index", int(named[2]) if named[2] else index)
+        object.__setattr__(self, "index", int(named[2]) if named[2] else None)
 
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
@@ -25,9 +28,11 @@ class device:
 
 
 CPU = device("cpu")
-Device: TypeAlias = device | str | None
+Device: TypeAlias = device | str | int | None
 
 
-def require_available(wanted: Device) -> None:
-    if wanted is not None and device(wanted).type != "cpu":
-        raise RuntimeError(f'the device "{wanted}" is not available: rankwise runs on "cpu"')
+class _Thread(threading.local):
+    local_rank = 0  # set by the launcher: it decides which GPU "cuda" means
+
+
+this_thread = _Thread()

@@ -9,13 +9,15 @@ from typing import Self
 
 import numpy as np
 
-from impl.backend import dispatch
-from impl.devices import Device, require_available
+from impl.backend import gpus
+from impl.backend.dispatch import dispatch
+from impl.devices import Device
 
 
 class Generator:
     def __init__(self, device: Device = None) -> None:
-        require_available(device)
+        """It serves every device, whichever is named."""
+        gpus.resolved(device)
         self.manual_seed(0)
 
     def manual_seed(self, seed: int) -> Self:

@@ -1,3 +1,3 @@
-"""The same models and training in plain PyTorch, tuned as an expert would for the CPU."""
+"""The same models and training in plain PyTorch, tuned as an expert would."""
 
 __all__: list[str] = []

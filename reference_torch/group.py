@@ -1,4 +1,4 @@
-"""A gloo process group between the ranks of a job."""
+"""The process group of a job's ranks: NCCL if each has a GPU of its own, and otherwise gloo."""
 
 import gc
 import os
@@ -8,52 +8,85 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import psutil
+import torch
 import torch.distributed as dist
 
-_INTERFACE = "GLOO_SOCKET_IFNAME"
+from reference_torch import devices
 
 
 @contextmanager
-def gloo_group(
-    rank: int, world_size: int, store: dist.Store, host: str, timeout: float
+def process_group(
+    rank: int, world_size: int, store: dist.Store, host: str, timeout: float, device: torch.device
 ) -> Iterator[None]:
     """Drop every DDP wrapper before the block ends. One rank has no group, and needs no DDP.
 
-    Gloo listens on the interface that has the address `host`.
+    The ranks listen on the interface that has the address `host`.
     """
     if world_size == 1:
         yield
         return
-    with _listening_on(host):
+    backend = backend_for(rank, world_size, store, devices.identity(device))
+    with _environment(_variables(host)):
+        # Without `device_id`, NCCL connects in the first collective. That releases the GIL, which
+        # a store written in Python needs to deliver NCCL's id.
         dist.init_process_group(
-            "gloo",
+            backend,
             store=store,
             rank=rank,
             world_size=world_size,
             timeout=timedelta(seconds=timeout),
         )
-    # Whoever drops the last reference waits for gloo's threads, which may need the GIL. This one
-    # releases the GIL meanwhile. A DDP wrapper's does not, and the process would deadlock.
-    last_reference = dist.group.WORLD
-    try:
-        yield
-        dist.barrier()  # no rank closes its sockets while another still reads from them
-    finally:
-        dist.destroy_process_group()
-        gc.collect()
-        del last_reference
+        # Whoever drops the last reference waits for the group's threads, which may need the GIL.
+        # This one releases it meanwhile. A DDP wrapper's does not, and the process would deadlock.
+        last_reference = dist.group.WORLD
+        try:
+            yield
+            barrier(device)  # no rank closes its sockets while another still reads from them
+        except BaseException:
+            if backend == "nccl":  # an orderly end would wait for the other ranks
+                dist.distributed_c10d._abort_process_group()
+            raise
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            gc.collect()
+            del last_reference
 
 
-@contextmanager
-def _listening_on(host: str) -> Iterator[None]:
-    before = os.environ.get(_INTERFACE)
+def backend_for(rank: int, world_size: int, store: dist.Store, identity: str) -> str:
+    """Every rank comes to the same. NCCL refuses two ranks on one GPU."""
+    store.set(f"device/{rank}", identity)
+    distinct = {store.get(f"device/{each}") for each in range(world_size)}
+    is_own = len(distinct) == world_size
+    return "nccl" if is_own and dist.is_nccl_available() else "gloo"
+
+
+def barrier(device: torch.device) -> None:
+    """Returns when every rank's device has done its work."""
+    devices.synchronize(device)
+    if dist.is_initialized():
+        dist.barrier(device_ids=[device.index] if dist.get_backend() == "nccl" else None)
+
+
+def _variables(host: str) -> dict[str, str]:
+    # After a timeout, NCCL's watchdog then fails the collectives. By default it ends the process.
+    variables = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
     address = "127.0.0.1" if host.startswith("127.") else socket.getaddrinfo(host, 0)[0][4][0]
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
-            os.environ[_INTERFACE] = name
+            variables["GLOO_SOCKET_IFNAME"] = name
+            # A cluster's owner may have named a faster network than the workers' own.
+            variables["NCCL_SOCKET_IFNAME"] = os.environ.get("NCCL_SOCKET_IFNAME", f"={name}")
+    return variables
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        os.environ.pop(_INTERFACE, None)
-        if before is not None:
-            os.environ[_INTERFACE] = before
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)

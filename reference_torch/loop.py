@@ -1,9 +1,9 @@
-"""One rank's DDP training loop, over tensors held in memory."""
+"""One rank's DDP training loop, over tensors held on its device."""
 
 import copy
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.optim.lr_scheduler import LRScheduler
+
+from reference_torch.devices import CPU, synchronize
+from reference_torch.group import barrier
 
 _WARM_UP_STEPS = 5  # DDP rebuilds its buckets in the first ones
 _EVALUATION_BATCH = 1000
@@ -40,7 +43,7 @@ class EpochResult(NamedTuple):
 
 
 def fused_optimizer(model: nn.Module, kind: str, **options: Any) -> torch.optim.Optimizer:
-    """On the CPU, torch's default is a Python loop over the parameters."""
+    """Torch's default takes several passes, and on the CPU is a loop over the parameters."""
     for parameter in model.parameters():  # a fused step takes for granted that there are no gaps
         if torch.empty_like(parameter).stride() != parameter.stride():
             parameter.data = parameter.data.contiguous()
@@ -58,6 +61,7 @@ class Replica:
     ) -> None:
         self._max_grad_norm, self._parameters = max_grad_norm, list(model.parameters())
         self.model, self.optimizer, self.schedule = model, optimizer, schedule
+        self.device = self._parameters[0].device
         self.rank = dist.get_rank() if dist.is_initialized() else 0
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self._forward = _ddp(model) if self.world_size > 1 else model
@@ -73,12 +77,25 @@ class Replica:
 
     def step(self, samples: Samples, batch: Tensor) -> float:
         """One step on the global batch. Returns this rank's part of its summed loss."""
-        loss_sum = self._update(samples, batch)
-        if self.schedule is not None:
-            self.schedule.step()
+        return float(self.steps(samples, [batch]))
+
+    def steps(self, samples: Samples, batches: Iterable[Tensor]) -> Tensor | float:
+        """The same for each of the batches, without ever waiting for the device."""
+        loss_sum: Tensor | float = 0.0  # which on the CPU is quicker than a tensor
+        if self.device != CPU:
+            loss_sum = torch.zeros((), dtype=torch.float64, device=self.device)
+        for batch in batches:
+            loss, count = self._update(samples, batch)
+            if self.schedule is not None:
+                self.schedule.step()
+            if isinstance(loss_sum, float):
+                loss_sum += loss.item() * count
+            else:
+                loss_sum.add_(loss.detach(), alpha=count)
         return loss_sum
 
-    def _update(self, samples: Samples, batch: Tensor) -> float:
+    def _update(self, samples: Samples, batch: Tensor) -> tuple[Tensor, int]:
+        """Returns the mean loss of this rank's samples, and their number."""
         rows = batch[self._share(batch.shape[0])]
         count = rows.shape[0]
         self.optimizer.zero_grad()
@@ -89,19 +106,19 @@ class Replica:
         if self._max_grad_norm:
             nn.utils.clip_grad_norm_(self._parameters, self._max_grad_norm, foreach=True)
         self.optimizer.step()
-        return loss.item() * count
+        return loss, count
 
     @torch.inference_mode()
     def evaluate(self, samples: Samples) -> tuple[int, int]:
         """Over all ranks: how many samples were classified correctly, and how many were scored."""
         inputs, labels = (each[self._share(len(each))].split(_EVALUATION_BATCH) for each in samples)
         hits = [self.model(x).argmax(1) == y for x, y in zip(inputs, labels, strict=True) if len(y)]
-        correct = sum(int(each.sum()) for each in hits)
+        correct = int(sum(each.sum() for each in hits))
         return int(self.total(correct)), int(self.total(sum(map(len, hits))))
 
     def total(self, number: float) -> float:
         """The sum over the ranks."""
-        value = torch.tensor(number, dtype=torch.float64)
+        value = torch.tensor(number, dtype=torch.float64, device=self.device)
         if self.world_size > 1:
             dist.all_reduce(value)
         return value.item()
@@ -109,7 +126,7 @@ class Replica:
     def warm_up(self, train: Samples, batch_size: int) -> None:
         """Take a few steps of each size, then undo them."""
         weights, state = copy.deepcopy((self.model.state_dict(), self.optimizer.state_dict()))
-        every = torch.arange(len(train.labels)).split(batch_size)
+        every = torch.arange(len(train.labels), device=self.device).split(batch_size)
         for batch in (every[-1], *[every[0]] * _WARM_UP_STEPS):
             self._update(train, batch)
         # A model that reads its tensors' values is compiled again and again, up to torch's limit.
@@ -152,15 +169,15 @@ class Replica:
         """Yield after each epoch. `order(epoch)` is its shuffle, the same on every rank."""
         for epoch in range(epochs):
             self.model.train()
-            if self.world_size > 1:
-                dist.barrier()
+            barrier(self.device)
             started = time.perf_counter()
-            loss_sum = sum(self.step(train, rows) for rows in order(epoch).split(batch_size))
+            loss_sum = self.steps(train, order(epoch).to(self.device).split(batch_size))
+            synchronize(self.device)
             seconds = time.perf_counter() - started
             self.model.eval()
             for buffer in self.model.buffers() if self.world_size > 1 else ():
                 dist.broadcast(buffer, 0)  # rank 0's model is the one that is scored and kept
-            train_loss = self.total(loss_sum) / len(train.labels)
+            train_loss = self.total(float(loss_sum)) / len(train.labels)
             yield EpochResult(epoch + 1, train_loss, *self.evaluate(test), seconds)
 
     def _share(self, samples: int) -> slice:

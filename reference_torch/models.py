@@ -37,7 +37,12 @@ def cnn(input_shape: Sequence[int], num_classes: int) -> nn.Sequential:
 
 
 def to_channels_last(model: nn.Module, images: Tensor) -> bool:
-    """Give a convolutional model the layout that is fastest on the CPU, if it can run in it."""
+    """Give a convolutional model the layout that is fastest on the CPU, if it can run in it.
+
+    On a GPU that layout serves tensor cores, which float32 without TF32 does not use.
+    """
+    if images.is_cuda:
+        return False
     if images.ndim != 4 or not any(isinstance(each, nn.Conv2d) for each in model.modules()):
         return False
     layout: Any = {"memory_format": torch.channels_last}

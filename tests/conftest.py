@@ -4,24 +4,45 @@ import cloudpickle
 import hypothesis
 import pytest
 
-from harness.workers import Workers
+import impl
 from impl.data.bundled import load_mnist
-from impl.distributed.launcher.pool import Pool
 from impl.distributed.spawning import in_group
-from tests import clusters
+from tests.cuda import hardware
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],  # such as `device`
+)
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="the GPU's tests alone, on real GPUs")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu") and (obstacle := impl.backend.gpus.obstacle()):
+        raise pytest.UsageError(f"--gpu: {obstacle}.")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tests that share workers stay in one process. The others go to whichever is free."""
+    if config.getoption("gpu"):
+        items[:] = filter(_uses_a_gpu, items)
     for item in items:
         own_workers = item.nodeid.startswith(("tests/test_", "tests/harness/test_command"))
         half = "impl" if item.nodeid.startswith("tests/impl/") else "rest"
         item.add_marker(pytest.mark.xdist_group(item.path.stem if own_workers else half))
     gc.freeze()  # or each collection walks all of torch and its tables of ops
+
+
+def _uses_a_gpu(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    return "gpus" in item.fixturenames or given.get("device") == "cuda"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -35,8 +56,29 @@ def mnist():
     return load_mnist()
 
 
+@pytest.fixture
+def gpus(request):
+    """Real ones under `--gpu`, and otherwise the stand-in's. "cuda" means the last of them."""
+    found = hardware.Real() if request.config.getoption("gpu") else hardware.StandIn()
+    with found.in_use():
+        impl.cuda.set_device(found.count - 1)
+        yield found
+        impl.cuda.synchronize()  # which raises any fault that the test has left unread
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("gpus")
+    return request.param
+
+
 @pytest.fixture(scope="session")
-def pool():
+def pool(request):
+    if request.config.getoption("gpu"):
+        pytest.importorskip("distributed", reason="ranks in processes need Dask")
+    from impl.distributed.launcher.pool import Pool
+
     with Pool(7) as pool:
         yield pool
 
@@ -53,6 +95,8 @@ def on_ranks(pool):
 
 @pytest.fixture(scope="session")
 def workers(mnist):
+    from harness.workers import Workers
+
     with Workers({"mnist": mnist}, 4) as workers:
         yield workers
 
@@ -60,6 +104,8 @@ def workers(mnist):
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """Under TLS, with two workers on one address and a third on another."""
+    from tests import clusters
+
     with clusters.started(tmp_path_factory.mktemp("cluster"), tls=True) as cluster:
         cluster.start_workers(["127.0.0.1", "127.0.0.1", "127.0.0.2"])
         with cluster.client() as cluster.user:
@@ -70,5 +116,7 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def threads():
     """The client of a cluster whose three workers are threads of this process."""
+    from tests import clusters
+
     with clusters.of_threads(3) as client:
         yield client

@@ -1,13 +1,27 @@
 """Runs one function under both frameworks and compares everything that comes out."""
 
+import functools
+
 import numpy as np
 import torch
 
 import impl
 
 
+class _OnGpu:
+    """`impl`, but the tensors that a test makes are on the GPU. Those that `impl` makes are not."""
+
+    def __getattr__(self, name):
+        found = getattr(impl, name)
+        is_maker = name in ("tensor", "empty", "zeros", "ones", "full", "linspace", "randn")
+        return functools.partial(found, device="cuda") if is_maker else found
+
+
+OURS = {"cpu": impl, "cuda": _OnGpu()}
+
+
 def values(tensor):
-    return tensor.detach().numpy()
+    return tensor.numpy(force=True)
 
 
 def assert_close(ours, theirs, tolerance=1e-5):
@@ -16,7 +30,7 @@ def assert_close(ours, theirs, tolerance=1e-5):
     )
 
 
-def assert_matches_torch(function, *inputs):
+def assert_matches_torch(function, *inputs, device="cpu"):
     """`function(fw, *tensors)`. An input is an array, or the shape of a random float32 one."""
     random = np.random.default_rng(0)
     arrays = [
@@ -25,14 +39,15 @@ def assert_matches_torch(function, *inputs):
     ]
     ours, theirs = (
         [fw.tensor(array, requires_grad=array.dtype.kind == "f") for array in arrays]
-        for fw in (impl, torch)
+        for fw in (OURS[device], torch)
     )
-    result, expected = function(impl, *ours), function(torch, *theirs)
+    result, expected = function(OURS[device], *ours), function(torch, *theirs)
     assert_close(result, expected)
+    assert result.device.type == device
     assert result.requires_grad == expected.requires_grad
     if expected.requires_grad:
         upstream = np.asarray(random.standard_normal(result.shape), values(result).dtype)
-        result.backward(impl.tensor(upstream))
+        result.backward(impl.tensor(upstream, device=device))
         expected.backward(torch.tensor(upstream))
     for mine, other, array in zip(ours, theirs, arrays, strict=True):
         np.testing.assert_array_equal(values(mine), array)

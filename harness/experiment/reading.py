@@ -1,7 +1,7 @@
 """An experiment file and its `--set` flags, as the list of settings to run.
 
 Each setting is held as a list of alternatives, most of them of length one. The sweep is the product
-of those lists.
+of those lists, less what `exclude` names.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import InputError
+from harness.experiment.exclusions import check_exclusions, is_excluded
 from harness.experiment.located import Located, parse, quoted
 from harness.experiment.settings import CHOICES, LIST_OPTIONS, Overall, Settings, folded
 from harness.experiment.sources import Sources
@@ -30,7 +31,10 @@ strategy: ddp
 link: none
 optimizer: {name: sgd, lr: 0.01, momentum: 0.9}
 sweep: {framework: [impl, torch]}
+exclude: []
 """
+
+_NEVER_SWEPT = (*Overall.model_fields, "sweep", "exclude")
 
 Axes = dict[str, list[Located]]
 
@@ -48,8 +52,12 @@ def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
     axes = {"name": [Located(path.stem, f"{path}:1")]}
     for source in (parse(_DEFAULTS, lambda _: str(path)), _read(path)):
         axes |= _axes_of(source)
+    check_exclusions(in_file := axes["exclude"][0], axes)
     for override in overrides:
         _override(axes, override)
+    (exclusions,) = axes.pop("exclude")
+    if exclusions is not in_file:  # whose values a flag may rightly have taken out of the sweep
+        check_exclusions(exclusions, axes)
 
     overall = validate(
         Overall, {key: axes.pop(key)[0] for key in Overall.model_fields if key in axes}
@@ -58,11 +66,11 @@ def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
     if runs > MAX_RUNS:
         raise InputError(str(path), f"that is {runs} runs. Sweep {MAX_RUNS} or fewer at a time.")
     sources = Sources(path.parent)
-    cells = (
-        validate_settings(dict(zip(axes, values, strict=True)), sources)
-        for values in itertools.product(*axes.values())
-    )
+    product = (dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values()))
+    cells = (validate_settings(x, sources) for x in product if not is_excluded(x, exclusions))
     distinct = dict.fromkeys(cell.in_effect() for cell in cells)
+    if not distinct:
+        raise InputError(exclusions.where, "exclude leaves no run. Give --set 'exclude=[]'.")
     return Experiment(overall.name, overall.repeats, tuple(distinct), sources.datasets)
 
 
@@ -87,7 +95,7 @@ def _axes_of(source: Located) -> Axes:
     swept = {} if sweep.value is None else _mapping(sweep, "sweep", "workers: [1, 2]")
     _refuse_unknown_keys(fixed | swept)
     for key, given in fixed.items():
-        if isinstance(given.value, list) and key not in (*LIST_OPTIONS, *Overall.model_fields):
+        if isinstance(given.value, list) and key not in (*LIST_OPTIONS, *_NEVER_SWEPT):
             raise InputError(given.where, f"{key} cannot be a list here. Move it under sweep.")
         if key in swept:
             raise InputError(
@@ -101,7 +109,7 @@ def _axes_of(source: Located) -> Axes:
             )
     axes = {key: [given] for key, given in fixed.items()}
     for key, given in swept.items():
-        if key in (*Overall.model_fields, "sweep"):
+        if key in _NEVER_SWEPT:
             raise InputError(given.where, f"{key} cannot be swept. Give one value, outside sweep.")
         axes[key] = given.value if isinstance(given.value, list) else [given]
         if not axes[key]:
@@ -116,7 +124,8 @@ def _override(axes: Axes, override: str) -> None:
         raise InputError(where, "no value. Write KEY=VALUE, as in epochs=1 or 'workers=[1, 2]'.")
     key, given = key.strip(), parse(text, lambda _: where)
     entry = {key.removeprefix("sweep."): given}
-    if key.startswith("sweep.") or (isinstance(given.value, list) and key not in LIST_OPTIONS):
+    is_axis = isinstance(given.value, list) and key not in (*LIST_OPTIONS, "exclude")
+    if key.startswith("sweep.") or is_axis:
         entry = {"sweep": Located(entry, where)}
     if key in CHOICES and isinstance(given.value, dict):
         for option in given.value:  # or the file's `optimizer.lr` would outrank it
@@ -150,5 +159,5 @@ def _refuse_unknown_keys(entries: dict[str, Located]) -> None:
                 )
     refuse_unknown(
         {key: given for key, given in entries.items() if not key.startswith(options)},
-        [*Overall.model_fields, *Settings.model_fields, "sweep"],
+        [*Settings.model_fields, *_NEVER_SWEPT],
     )

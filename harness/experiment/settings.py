@@ -251,6 +251,7 @@ class Settings(Section):
     target_accuracy: Real | None = Field(
         None, gt=0, le=1, description="a fraction above 0 and up to 1, such as 0.95"
     )
+    device: Annotated[Literal["cpu", "cuda"], AnyCase] = Field("cpu", description="cpu or cuda")
     workers: Count = Field(1, le=MAX_WORKERS, description=f"a whole number, 1 to {MAX_WORKERS}")
     batch_size: Count = 64
     seed: Whole = Field(0, ge=0, description="a whole number, 0 or more")
@@ -258,8 +259,8 @@ class Settings(Section):
     train_samples: Count = Field(description="all, or a whole number, 1 or more")
     compile: Flag = True
     torch_compile: Flag = False
-    transport: Annotated[Literal["auto", "shm", "tcp", "dask"], AnyCase] = Field(
-        "auto", description="auto, shm, tcp or dask"
+    transport: Annotated[Literal["auto", "shm", "tcp", "dask", "nccl"], AnyCase] = Field(
+        "auto", description="auto, shm, tcp, dask or nccl"
     )
     algorithm: Annotated[
         Literal["auto", "direct", "ring", "tree", "hub"] | InstanceOf[AlgorithmFile], AnyCase

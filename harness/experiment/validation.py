@@ -47,6 +47,8 @@ def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settin
     plain["dataset"] = Located("", values["dataset"].where)
     plain["train_samples"] = Located(1, count.where) if wants_all else count
     settings = validate(Settings, plain)
+    if settings.transport == "nccl":
+        _check_nccl(settings, values["transport"].where)
     if settings.algorithm == "direct" and settings.transport not in ("auto", "shm"):
         raise InputError(
             algorithm.where,
@@ -76,6 +78,18 @@ def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settin
     if settings.framework == "impl":
         sources.try_strategy(settings, values["shards" if settings.shards else "strategy"].where)
     return settings
+
+
+def _check_nccl(settings: Settings, where: str) -> None:
+    if settings.device != "cuda":
+        problem = "needs the device cuda. Give auto, which is nccl where each rank has a GPU"
+    elif settings.algorithm != "auto":
+        problem = "has its own all-reduce. Give the algorithm auto, or another transport"
+    elif isinstance(settings.link, EmulatedLink):
+        problem = "would bypass the link. Give auto"
+    else:
+        return
+    raise InputError(where, f"transport nccl {problem}.")
 
 
 def _choice(name: str, values: Mapping[str, Located], sources: Sources, family: str = "") -> Choice:

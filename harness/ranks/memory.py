@@ -1,7 +1,8 @@
-"""The peak resident memory of one run, in a process that has served others."""
+"""The memory of one run, in a process that has served others."""
 
 import ctypes
 import gc
+import importlib
 import threading
 from typing import Any, Self
 
@@ -10,7 +11,21 @@ import psutil
 _INTERVAL_S = 0.1
 
 
+class GpuMemory:
+    """What a framework's allocator has taken from the GPU from now on. It keeps what is freed."""
+
+    def __init__(self, framework: str) -> None:
+        self._cuda = importlib.import_module(framework).cuda
+        gc.collect()
+        self._cuda.empty_cache()
+
+    def sample(self) -> int:
+        return self._cuda.memory_reserved()
+
+
 class PeakMemory:
+    """Of the process's resident size."""
+
     def __enter__(self) -> Self:
         gc.collect()
         # Workers keep freed memory for reuse. An earlier run's must not count against this one.

@@ -1,5 +1,6 @@
 """A rank of our framework."""
 
+import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,9 +10,10 @@ import impl
 import impl.distributed as dist
 from harness.building import build_link, build_state, build_strategy
 from harness.experiment.settings import AlgorithmFile, Settings
+from harness.gpus import Gpu, Offer
 from harness.ranks.trainee import Arrays, Epoch, State, Trainee
 from impl import Tensor, nn
-from impl.backend import Array
+from impl.backend import Array, gpus
 from impl.data.labelled import LabelledData
 from impl.data.order import batches, epoch_order
 from impl.data.samples import Tensors
@@ -30,6 +32,13 @@ _EVALUATION_BATCH = 1000
 _REHEARSALS = 3  # the first steps set things up
 
 
+def survey(job: Job) -> Offer:
+    if obstacle := gpus.obstacle():
+        return Offer(obstacle)
+    library = f"CuPy {importlib.import_module('cupy').__version__}"
+    return Offer(gpu=_gpu(), library=library, nccl_obstacle=gpus.nccl_obstacle())
+
+
 @contextmanager
 def join(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
     chosen = settings.algorithm
@@ -45,8 +54,9 @@ class Ours(Trainee):
     _without_dropout = staticmethod(dropout.switched_off)
 
     def __init__(self, job: Job, settings: Settings, data: LabelledData) -> None:
-        self._job, self._settings, self.transport = job, settings, dist.get_backend()
+        self._job, self._settings, self.device = job, settings, settings.device
         state = self._state = build_state(settings, data)
+        state.model.to(self.device)
         self._recipe, self.model, self.optimizer = (
             build_strategy(settings),
             state.model,
@@ -83,10 +93,16 @@ class Ours(Trainee):
 
     def step(self, batch: Array) -> float:
         with self._without_dropout():
-            (mine,) = loop.step(self._learner, self._state, self._train, batch)
+            (mine,) = loop.step(self._learner, self._state, self._train, batch).read()
         loss_sum = impl.tensor(mine, dtype=impl.float64)
         dist.all_reduce(loss_sum)
         return loss_sum.item() / len(batch)
+
+    def transport(self) -> str:
+        return dist.get_backend()
+
+    def gpu(self) -> Gpu:
+        return _gpu()
 
     def compilation(self) -> tuple[bool, str | None]:
         step = self._learner.compiled
@@ -150,6 +166,10 @@ class Ours(Trainee):
         with dist.Timeline() as self.timeline:
             for number in range(steps):
                 self._learner.train_step(self._train, every[number % len(every)])
+
+
+def _gpu() -> Gpu:
+    return Gpu(gpus.identity(), impl.cuda.get_device_name())
 
 
 def _own(arrays: dict[str, Any], layout: Layout) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.building import build_schedule, steps_per_epoch
 from harness.experiment.settings import Settings
-from harness.ranks.trainee import Arrays, State, Trainee, advance, open_trainee
+from harness.ranks.trainee import Arrays, State, Trainee, advance, open_trainee, to_array
 from impl.backend import Array
 from impl.data.labelled import LabelledData
 from impl.data.order import share
@@ -126,7 +126,7 @@ def constants(job: Job, settings: Settings, data: LabelledData) -> Arrays:
         for path, module in model.named_modules():
             held |= {f"{path}.{k}".lstrip("."): x for k, x in vars(module).items() if is_tensor(x)}
         saved = model.state_dict()
-        return {name: x.detach().numpy() for name, x in held.items() if name not in saved}
+        return {name: to_array(x) for name, x in held.items() if name not in saved}
 
 
 def rates(job: Job, settings: Settings, data: LabelledData) -> list[float]:

@@ -6,28 +6,40 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from harness.building import build_model, build_schedule, steps_per_epoch
 from harness.experiment.settings import Settings
-from harness.ranks.store import gloo_over
+from harness.gpus import Gpu, Offer
+from harness.ranks.store import group_over
 from harness.ranks.torch_probes import WithoutDropout, runs_in_float64, to_float64
 from harness.ranks.trainee import Epoch, Trainee
 from impl.backend import Array
 from impl.data.labelled import LabelledData
 from impl.data.order import epoch_order
 from impl.distributed.launcher.job import Job
-from reference_torch import models
+from reference_torch import devices, models
 from reference_torch.loop import Replica, Samples, fused_optimizer
+
+
+def survey(job: Job) -> Offer:
+    if obstacle := devices.gpu_obstacle():
+        return Offer(obstacle)
+    gpu = _gpu(devices.select("cuda", job.local_rank))
+    return Offer(gpu=gpu, library=f"torch's CUDA {torch.version.cuda}")
 
 
 @contextmanager
 def join(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
+    device = devices.select(settings.device, job.local_rank)
+    gpus = [] if device == devices.CPU else [device]
     with ExitStack() as restore:  # the worker may be borrowed
         restore.callback(torch.set_num_threads, torch.get_num_threads())
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        restore.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+        restore.enter_context(devices.tuned())
         torch.set_num_threads(settings.threads)
-        restore.enter_context(gloo_over(job))
-        reference = Reference(job, settings, data)
+        restore.enter_context(group_over(job, device))
+        reference = Reference(job, settings, data, device)
         try:
             yield reference
         finally:
@@ -38,9 +50,11 @@ class Reference(Trainee):
     framework = torch
     _without_dropout = WithoutDropout
 
-    def __init__(self, job: Job, settings: Settings, data: LabelledData) -> None:
-        self.transport = "gloo" if settings.workers > 1 else "none"
-        self.model = build_model(torch, models, settings, data)
+    def __init__(
+        self, job: Job, settings: Settings, data: LabelledData, device: torch.device
+    ) -> None:
+        self.device = device
+        self.model = build_model(torch, models, settings, data).to(device)
         self._train = Samples(*self._samples(data, data.train, settings.train_samples))
         self._test = Samples(*self._samples(data, data.test))
         if models.to_channels_last(self.model, self._train.inputs[:2]):
@@ -56,6 +70,12 @@ class Reference(Trainee):
             settings.max_grad_norm,
         )
         self._job, self._settings = job, settings
+
+    def transport(self) -> str:
+        return str(dist.get_backend()) if dist.is_initialized() else "none"
+
+    def gpu(self) -> Gpu:
+        return _gpu(self.device)
 
     def compilation(self) -> tuple[bool, str | None]:
         late = self.replica.compilations() - self._compilations
@@ -97,6 +117,10 @@ class Reference(Trainee):
 
     def step(self, batch: Array) -> float:
         with WithoutDropout() as dropout:
-            loss_sum = self.replica.step(self._train, torch.tensor(batch))
+            loss_sum = self.replica.step(self._train, torch.tensor(batch, device=self.device))
         self.met_dropout |= dropout.met
         return self.replica.total(loss_sum) / len(batch)
+
+
+def _gpu(device: torch.device) -> Gpu:
+    return Gpu(devices.identity(device), torch.cuda.get_device_name(device))

@@ -1,30 +1,42 @@
-"""Where gloo's ranks find each other. Torch's own stores need a shared disk or an open port."""
+"""Where torch's ranks find each other. Torch's own stores need a shared disk or an open port."""
 
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from impl.distributed.errors import CollectiveError
 from impl.distributed.launcher.job import Job
-from reference_torch.group import gloo_group
+from reference_torch.devices import CPU
+from reference_torch.group import process_group
 
 
 @contextmanager
-def gloo_over(job: Job) -> Iterator[None]:
-    store = _DaskStore(job)  # torch does not keep a Python store alive
-    with gloo_group(job.rank, job.world_size, store, job.plan.hosts[job.rank], job.plan.timeout):
+def group_over(job: Job, device: torch.device) -> Iterator[None]:
+    store = DaskStore(job)  # torch does not keep a Python store alive
+    host, timeout = job.plan.hosts[job.rank], job.plan.timeout
+    with process_group(job.rank, job.world_size, store, host, timeout, device):
         yield
 
 
-class _DaskStore(dist.Store):
-    """Each entry is posted to every rank, over Dask's connections."""
+def gloo_over(job: Job) -> AbstractContextManager[None]:
+    return group_over(job, CPU)
+
+
+class DaskStore(dist.Store):
+    """Each entry is posted to every rank, over Dask's connections.
+
+    Gloo and NCCL connect by `set`, `get` and `wait`. NCCL's watchers `check` for other ranks'
+    errors, from threads of their own.
+    """
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self._job = job
+        self._job, self._reading = job, threading.Lock()
         self._entries: dict[str, bytes] = {}
 
     def set(self, key: str, value: Any) -> None:
@@ -37,17 +49,19 @@ class _DaskStore(dist.Store):
         self.wait([key])
         return self._entries[key]
 
-    def wait(self, keys: list[str], timeout: Any = None) -> None:
-        job, started = self._job, time.monotonic()
-        while True:
-            for inbox in job.inboxes:
+    def check(self, keys: list[str]) -> bool:
+        with self._reading:
+            for inbox in self._job.inboxes:
                 while inbox:
                     key, _, content = inbox.popleft().partition(b"\0")
                     self._entries[key.decode()] = content
-            if self._entries.keys() >= {*keys}:
-                return
+        return all(key in self._entries for key in keys)
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        job, started = self._job, time.monotonic()
+        while not self.check(keys):
             if job.aborted:
-                raise CollectiveError(f"gloo's start was stopped. {job.aborted}")
+                raise CollectiveError(f"The start of torch's group was stopped. {job.aborted}")
             if time.monotonic() - started > job.plan.timeout:
-                raise job.fail(f"gloo's start: rank {job.rank} waited too long for {keys}.")
+                raise job.fail(f"torch's group: rank {job.rank} waited too long for {keys}.")
             job.wait_for_news(0.05)

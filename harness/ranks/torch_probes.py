@@ -57,7 +57,7 @@ class _Clearance(WithoutDropout):
 def clearance(model: torch.nn.Module, inputs: Array) -> float:
     """How near any ReLU comes to its kink, or any max-pool to a tie, for its inputs' size."""
     with _Clearance() as found:
-        model(torch.from_numpy(inputs))
+        model(torch.from_numpy(inputs).to(next(model.parameters()).device))
     return found.smallest
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from harness.experiment.settings import Settings
+from harness.gpus import Gpu, Offer
 from impl.backend import Array
 from impl.data.labelled import LabelledData, Split
 from impl.distributed import Timeline
@@ -55,7 +56,7 @@ class Trainee(ABC):
     model: Any
     optimizer: Any
     schedule: Any
-    transport: str
+    device: Any
     timeline: Timeline | None = None  # only we record one
     met_dropout = False  # in a step; only the reference looks
     _inputs: Any  # of the training samples
@@ -76,6 +77,20 @@ class Trainee(ABC):
     def compilation(self) -> tuple[bool, str | None]:
         """Whether its steps have run compiled, and why not if they were meant to."""
 
+    @abstractmethod
+    def transport(self) -> str:
+        """What has carried its gradients. Ours settles that only once it has some."""
+
+    @abstractmethod
+    def gpu(self) -> Gpu:
+        """The one that a `cuda` run is on."""
+
+    def require_on(self, kind: str) -> None:
+        """No figure may stand under the name of a device that did not make it."""
+        for name, tensor in {**self._trained(), "the data": self._inputs}.items():
+            if tensor.device.type != kind:
+                raise RuntimeError(f"this is a run on {kind}, but {name} is on {tensor.device}")
+
     def rehearse(self, state: State, batch: Array) -> None:
         """Make sure that the next such step is a replay, if any can be. Only ours does."""
         raise NotImplementedError
@@ -86,7 +101,7 @@ class Trainee(ABC):
         with self.framework.no_grad(), self._without_dropout():
             output = self._output(self._inputs[self.framework.tensor(rows)])
         self.model.train()
-        return output.numpy().copy()
+        return to_array(output).copy()
 
     def digests(self) -> dict[str, str]:
         """Of the model's state. Ranks must agree wherever they have the same key."""
@@ -153,8 +168,8 @@ class Trainee(ABC):
     def _samples(
         self, data: LabelledData, split: Split, count: int | None = None
     ) -> tuple[Any, Any]:
-        inputs = data.standardise(split.inputs[:count])
-        return self.framework.from_numpy(inputs), self.framework.tensor(split.labels[:count])
+        inputs = self.framework.from_numpy(data.standardise(split.inputs[:count]))
+        return inputs.to(self.device), self.framework.tensor(split.labels[:count]).to(self.device)
 
     def _laid_out_like(self, parameter: Any, array: Array) -> Any:
         """torch's fused optimisers take it for granted, without a check."""
@@ -169,8 +184,13 @@ def model_state(model: Any, framework: ModuleType) -> State:
     return State(_arrays(weights), _arrays({k: x for k, x in tensors.items() if k not in weights}))
 
 
+def to_array(tensor: Any) -> Array:
+    """It shares the memory of a tensor that is on the CPU."""
+    return tensor.detach().cpu().numpy()
+
+
 def digest(tensor: Any) -> str:
-    return hashlib.sha256(np.ascontiguousarray(tensor.detach().numpy()).data).hexdigest()
+    return hashlib.sha256(np.ascontiguousarray(to_array(tensor)).data).hexdigest()
 
 
 def advance(schedule: Any, steps: int) -> list[float]:
@@ -186,16 +206,23 @@ def advance(schedule: Any, steps: int) -> list[float]:
 @contextmanager
 def open_trainee(job: Job, settings: Settings, data: LabelledData) -> Iterator[Trainee]:
     """Join the other ranks with a new model, under the run's thread limit."""
-    module = "harness.ranks.ours" if settings.framework == "impl" else "harness.ranks.reference"
-    opened: AbstractContextManager[Trainee] = importlib.import_module(module).join(
-        job, settings, data
-    )
+    opened: AbstractContextManager[Trainee] = _side(settings.framework).join(job, settings, data)
     limits = once_per_process("threads", lambda: threadpool_limits(settings.threads))
     with limits, opened as trainee:
+        trainee.require_on(settings.device)
         yield trainee
 
 
+def survey(job: Job, framework: str) -> Offer:
+    """The GPU that this rank would train on."""
+    return _side(framework).survey(job)
+
+
+def _side(framework: str) -> ModuleType:
+    """Imported on demand, so that a worker loads only its own framework's libraries."""
+    name = "ours" if framework == "impl" else "reference"
+    return importlib.import_module(f"harness.ranks.{name}")
+
+
 def _arrays(tensors: dict[str, Any]) -> Arrays:
-    return {
-        name: each.detach().numpy().copy() for name, each in tensors.items() if each is not None
-    }
+    return {name: to_array(each).copy() for name, each in tensors.items() if each is not None}

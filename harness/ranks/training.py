@@ -6,7 +6,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from harness.experiment.settings import Settings
-from harness.ranks.memory import PeakMemory
+from harness.gpus import Gpu
+from harness.ranks.memory import GpuMemory, PeakMemory
 from harness.ranks.trainee import Arrays, Epoch, open_trainee
 from impl.data.labelled import LabelledData
 from impl.distributed import Timeline
@@ -19,6 +20,8 @@ class RankResult:
     wall_s: float  # that this process spent on the others, checkpoints included
     cpu_s: float | None  # within that. None where the process is not the rank's alone.
     peak_rss_bytes: int | None
+    gpu: Gpu | None
+    gpu_bytes: int | None
     transport: str
     compiled: bool
     eager_reason: str | None
@@ -29,6 +32,7 @@ class RankResult:
 
 def train(job: Job, settings: Settings, data: LabelledData) -> RankResult:
     watching = nullcontext() if job.plan.borrowed else PeakMemory()
+    gpu_memory = GpuMemory(settings.framework) if settings.device == "cuda" else None
     with watching as memory, open_trainee(job, settings, data) as trainee:
         epochs = trainee.get_ready()
         coming, earlier = trainee.epochs(), len(epochs)
@@ -43,13 +47,16 @@ def train(job: Job, settings: Settings, data: LabelledData) -> RankResult:
         wall_s, cpu_s = time.perf_counter() - started, time.process_time() - cpu_started
         is_measured = len(epochs) > earlier and not job.plan.threaded
         peak = memory.sample() if memory else None
-        compiled, eager_reason = trainee.compilation()
+        gpu, gpu_bytes = (trainee.gpu(), gpu_memory.sample()) if gpu_memory else (None, None)
+        transport, (compiled, eager_reason) = trainee.transport(), trainee.compilation()
     return RankResult(
         epochs,
         wall_s,
         cpu_s if is_measured else None,
         peak,
-        trainee.transport,
+        gpu,
+        gpu_bytes,
+        transport,
         compiled,
         eager_reason,
         trainee.digests(),

@@ -24,6 +24,24 @@ class Series:
     def finished(self) -> pd.DataFrame:
         return self.runs[self.runs["status"] == "ok"]
 
+    @property
+    def is_skipped(self) -> bool:
+        return bool(self.runs["status"].eq("skipped").all())
+
+    @property
+    def oversubscribed(self) -> bool:
+        return bool(self.runs.loc[self.runs["status"] != "skipped", "oversubscribed"].any())
+
+    @property
+    def shares_gpus(self) -> bool:
+        return bool(self.runs["gpus"].lt(self.settings["workers"]).any())
+
+    def speed_ups(self, baseline: "Series") -> "pd.Series[float]":
+        """Its epoch time over this one's, for each repeat that one command finished for both."""
+        mine, theirs = self.finished.align(baseline.finished, "inner", axis=0)
+        ratios = theirs["epoch_time_s"] / mine["epoch_time_s"]
+        return ratios[mine["invocation"] == theirs["invocation"]]
+
     def median(self, column: str) -> float:
         """Over the repeats that finished; NaN if none did."""
         return float(self.finished[column].median())
@@ -51,7 +69,7 @@ class Cell:
 
     @property
     def oversubscribed(self) -> bool:
-        return bool(self.series[0].runs["oversubscribed"].any())
+        return any(series.oversubscribed for series in self.series)
 
     @property
     def is_emulated(self) -> bool:
@@ -62,12 +80,7 @@ class Cell:
         return any(series.runs["depends_on_workers"].notna().any() for series in self.series)
 
     def speed_ups(self, ours: Series) -> "pd.Series[float]":
-        """Torch's epoch time over ours, for each repeat that one command finished for both."""
-        if self.reference is None:
-            return pd.Series(dtype=float)
-        mine, theirs = ours.finished.align(self.reference.finished, "inner", axis=0)
-        ratios = theirs["epoch_time_s"] / mine["epoch_time_s"]
-        return ratios[mine["invocation"] == theirs["invocation"]]
+        return ours.speed_ups(self.reference) if self.reference else pd.Series(dtype=float)
 
     def has_pairs_apart(self, ours: Series) -> bool:
         """Whether some repeat gives no speed-up though both finished it."""

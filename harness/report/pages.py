@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import jinja2
 from harness import parity
 from harness.labels import label
 from harness.report.comparison import Comparison
-from harness.report.plots import MAX_CELLS, draw_plots
+from harness.report.devices import device_table
+from harness.report.plots import MAX_CELLS, draw_plots, drawn_cells
 from harness.report.table import comparison_table
 from impl.files import write_atomically
 
@@ -25,6 +27,11 @@ _METHOD = (
     f"from the same state. It passes if no relative error is above {parity.LIMIT:g}.",
     "Peak memory is the largest resident size of a rank, with its libraries and the data set.",
 )
+_GPU_METHOD = (
+    "On a GPU, both keep the data set on the device, and wait for the device at each clock. The "
+    "reference has the usual layout there, cudnn.benchmark on and TF32 off. It runs DDP over NCCL, "
+    "or over gloo where ranks share a GPU."
+)
 
 
 def write_report(comparison: Comparison, folder: Path) -> Path:
@@ -35,21 +42,22 @@ def write_report(comparison: Comparison, folder: Path) -> Path:
         write_atomically(folder / "figures" / f"{plot.name}.png", plot.png)
 
     table = comparison_table(comparison)
-    if len(comparison.cells) > MAX_CELLS:
-        table.notes.append(
-            f"The plots show the first {MAX_CELLS} of {len(comparison.cells)} cells."
-        )
+    if (count := len(drawn_cells(comparison))) > MAX_CELLS:
+        table.notes.append(f"The plots show the first {MAX_CELLS} of {count} cells.")
+    devices = device_table(comparison)
     content = {
         "name": manifest["name"],
         "table": table,
+        "devices": devices,
         "plots": plots,
-        "method": _METHOD,
+        "method": [*_METHOD, _GPU_METHOD] if devices else _METHOD,
         "facts": {
             "Command": manifest["command"],
             "Started": manifest["started"],
             "Settings": label(comparison.fixed, list(comparison.fixed)),
             "Data": " ".join(f"{name}: {x['description']}" for name, x in manifest["data"].items()),
             "Hardware": _hardware(manifest["hardware"]),
+            **_gpus(manifest["gpus"]),
             "Versions": ", ".join(" ".join(each) for each in manifest["versions"].items()),
         },
     }
@@ -74,6 +82,17 @@ def _hardware(facts: dict[str, Any]) -> str:
     if facts.get("cluster") == "borrowed":
         text += f", on {facts['hosts']} host{'s' * (facts['hosts'] > 1)} of an existing cluster"
     return text
+
+
+def _gpus(by_framework: dict[str, list[dict[str, Any] | None]]) -> dict[str, str]:
+    facts = {}
+    for framework, ranks in by_framework.items():
+        if found := list(filter(None, ranks)):
+            names = Counter({each["gpu"]: each["name"] for each in found}.values())
+            cards = ", ".join(f"{count} x {name}" for name, count in names.items())
+            libraries = ", ".join(dict.fromkeys(each["library"] for each in found))
+            facts[f"GPUs of {framework}"] = f"{cards}, with {libraries}"
+    return facts
 
 
 def _markdown_text(value: object) -> str:

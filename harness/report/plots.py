@@ -14,8 +14,13 @@ from harness.report.strategies import strategy_plots
 MAX_CELLS = 36  # more would be too small to read
 
 
+def drawn_cells(comparison: Comparison) -> list[Cell]:
+    return [cell for cell in comparison.cells if not all(x.is_skipped for x in cell.series)]
+
+
 def draw_plots(comparison: Comparison, folder: Path) -> list[Plot]:
-    shown = comparison.cells[:MAX_CELLS]
+    if not (shown := drawn_cells(comparison)[:MAX_CELLS]):
+        return []
     colours = colours_for(shown)
     cells = _without_twins(shown)
     return [

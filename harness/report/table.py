@@ -1,14 +1,16 @@
 """The comparison table as text, the same in the terminal, in Markdown and in HTML."""
 
 import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pandas as pd
 
-from harness.parity import BY_DESIGN, WITHOUT_DROPOUT
+from harness.parity import BY_DESIGN, ORACLE_ON_CPU, WITHOUT_DROPOUT
 from harness.report.comparison import Cell, Comparison, Series
 
-_MISSING = "-"
+MISSING = "-"
 _PAIRED = {  # heading: (column, scale, decimals)
     "accuracy %": ("test_accuracy", 100, 2),
     "epoch s": ("epoch_time_s", 1, 3),
@@ -42,7 +44,9 @@ def comparison_table(comparison: Comparison) -> Table:
         cores = comparison.manifest["hardware"]["cores"]
         is_spread = comparison.manifest["hardware"].get("hosts", 1) > 1
         limit = "a host has" if is_spread else f"the {cores}"
-        notes.append(f"* Oversubscribed: more compute threads than {limit} cores.")
+        is_shared = any(x.shares_gpus for cell in comparison.cells for x in cell.series)
+        on_gpus = "ranks that share a GPU, or " * is_shared
+        notes.append(f"* Oversubscribed: {on_gpus}more compute threads than {limit} cores.")
     if any(cell.is_emulated for cell in comparison.cells):
         notes.append(
             "Times on an emulated link are those of our transport, slowed to that link. "
@@ -64,6 +68,7 @@ def comparison_table(comparison: Comparison) -> Table:
         )
     runs = pd.concat(series.runs for cell in comparison.cells for series in cell.series)
     runs = runs.drop_duplicates("run_id")
+    notes += _gpu_notes(runs)
     if runs["torch_compile"].eq(True).any():
         notes.append(
             "With torch_compile, torch ran compiled. Parity is checked against eager torch."
@@ -96,25 +101,52 @@ def comparison_table(comparison: Comparison) -> Table:
     return Table(headings, headings.index("speed-up"), rows, notes, list(dict.fromkeys(problems)))
 
 
+def ratio_text(ratios: "pd.Series[float]") -> str:
+    """The median, with the range if there are several."""
+    if ratios.empty:
+        return MISSING
+    spread = f" ({ratios.min():.2f}-{ratios.max():.2f})" if len(ratios) > 1 else ""
+    return f"{ratios.median():.2f}x{spread}"
+
+
+def _gpu_notes(runs: pd.DataFrame) -> Iterator[str]:
+    on_gpu = runs[runs["device"] == "cuda"]
+    if on_gpu.empty:
+        return
+    skipped = on_gpu[on_gpu["status"] == "skipped"]
+    if len(skipped) == len(on_gpu):
+        yield "Nothing ran on a GPU, so there is no GPU figure."
+    elif len(on_gpu) < len(runs):
+        yield "Workers serve both devices, so a CPU run's peak MB may include the GPU's libraries."
+    for (framework, error), count in Counter(
+        zip(skipped["framework"], skipped["error"], strict=True)
+    ).items():
+        yield f"Skipped {count} run{'s' * (count > 1)} of {framework} on cuda: {error}"
+    if any(ORACLE_ON_CPU in str(detail) for detail in on_gpu["parity_detail"]):
+        yield f"Parity on cuda: {ORACLE_ON_CPU}, and impl on the GPU."
+    if on_gpu["transport_used"][on_gpu["framework"] == "impl"].eq("nccl").any():
+        yield "Under nccl, our transport sees neither the bytes sent nor the waiting."
+
+
 def _row(comparison: Comparison, cell: Cell, ours: Series | None) -> list[str]:
     lead = ours or cell.series[0]
-    transport = ", ".join(lead.runs["transport_used"].dropna().unique()) or _MISSING
+    transport = ", ".join(lead.runs["transport_used"].dropna().unique()) or MISSING
     is_swept = len({series.runs["transport"].iloc[0] for series in cell.ours}) > 1
     if is_swept and (asked := lead.runs["transport"].iloc[0]) != transport:
         transport += f" ({asked})"
     parities = set(lead.runs["parity"])
     return [
-        *(_MISSING if cell.settings[a] is None else str(cell.settings[a]) for a in comparison.axes),
+        *(MISSING if cell.settings[a] is None else str(cell.settings[a]) for a in comparison.axes),
         transport,
-        *(_MISSING if (x := lead.settings[a]) is None else str(x) for a in comparison.our_axes),
+        *(MISSING if (x := lead.settings[a]) is None else str(x) for a in comparison.our_axes),
         _speed_up(cell, ours) + "*" * cell.oversubscribed,
         next(each for each in ("fail", "pass", "unchecked") if each in parities),
         *(
-            " / ".join(_figure(series, *how) for series in (ours, cell.reference))
+            " / ".join(figure_text(series, *how) for series in (ours, cell.reference))
             + "^" * (how[0] == "test_accuracy" and cell.depends_on_workers)
             for how in _PAIRED.values()
         ),
-        *[_figure(ours, "sent_mb_per_epoch", 1, 1)] * comparison.has_strategies,
+        *[figure_text(ours, "sent_mb_per_epoch", 1, 1)] * comparison.has_strategies,
     ]
 
 
@@ -123,19 +155,20 @@ def _speed_up(cell: Cell, ours: Series | None) -> str:
     if ratios is None or ratios.empty:
         pair = filter(None, (ours, cell.reference))
         stopped = [each.runs["status"].iloc[0] for each in pair if each.finished.empty]
-        return stopped[0] if stopped else "emulated" if cell.is_emulated else _MISSING
-    spread = f" ({ratios.min():.2f}-{ratios.max():.2f})" if len(ratios) > 1 else ""
-    return f"{ratios.median():.2f}x{spread}"
+        return stopped[0] if stopped else "emulated" if cell.is_emulated else MISSING
+    return ratio_text(ratios)
 
 
-def _figure(series: Series | None, column: str, scale: float, decimals: int) -> str:
+def figure_text(series: Series | None, column: str, scale: float, decimals: int) -> str:
     value = series.median(column) if series else math.nan
-    return _MISSING if math.isnan(value) else f"{value * scale:.{decimals}f}"
+    return MISSING if math.isnan(value) else f"{value * scale:.{decimals}f}"
 
 
 def _problems(cell: Cell, has_both: bool) -> list[str]:
     problems = []
     for series in cell.series:
+        if series.is_skipped and cell.settings["device"] == "cuda":  # which has its note
+            continue
         title = f"{series.name} {cell.label}".strip()
         for run in series.runs.to_dict("records"):
             if run["status"] != "ok":

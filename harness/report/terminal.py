@@ -5,15 +5,18 @@ import math
 from rich.console import Console
 
 from harness.report.comparison import Comparison
+from harness.report.devices import device_table
 from harness.report.table import Table, comparison_table
 
 _GAP = "  "
 
 
 def print_table(console: Console, comparison: Comparison) -> None:
-    table = comparison_table(comparison)
     width = console.width if console.is_terminal else math.inf  # a log has no right edge
-    for line in (*table_lines(table, width), *table.notes, *table.problems):
+    lines: list[str] = []
+    for table in filter(None, (comparison_table(comparison), device_table(comparison))):
+        lines += *[""] * bool(lines), *table_lines(table, width), *table.notes, *table.problems
+    for line in lines:
         console.print(line, soft_wrap=True)
 
 

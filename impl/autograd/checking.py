@@ -53,19 +53,19 @@ def gradcheck(
 
 def _by_differences(outputs: Callable[[], list[Tensor]], input: Tensor, eps: float) -> list[Array]:
     """Each output's Jacobian (input size, output size). `func` may reach `input` by any route."""
-    values = input._array.flat
+    values = input._array
 
-    def at(element: int, value: float) -> list[Array]:
-        values[element] = value
-        return [each._array.astype(np.float64).ravel() for each in outputs()]
+    def at(place: tuple[int, ...], value: float) -> list[Array]:
+        values[place] = value
+        return [each.numpy(force=True).astype(np.float64).ravel() for each in outputs()]
 
     jacobians = [np.zeros((input.numel(), each.numel())) for each in outputs()]
-    for element in range(input.numel()):
-        original = values[element]
+    for element, place in enumerate(np.ndindex(values.shape)):
+        original = input.detach()[place].item()
         try:
-            above, below = at(element, original + eps), at(element, original - eps)
+            above, below = at(place, original + eps), at(place, original - eps)
         finally:
-            values[element] = original
+            values[place] = original
         for jacobian, high, low in zip(jacobians, above, below, strict=True):
             jacobian[element] = (high - low) / (2 * eps)
     return jacobians
@@ -74,8 +74,9 @@ def _by_differences(outputs: Callable[[], list[Tensor]], input: Tensor, eps: flo
 def _by_backward(output: Tensor, input: Tensor) -> Array:
     jacobian = np.zeros((input.numel(), output.numel()))
     for element in range(output.numel() if output.requires_grad else 0):
-        seed = np.zeros_like(output._array)
+        seed = np.zeros(output.shape, output._array.dtype)
         seed.flat[element] = 2  # not 1, which would hide a backward that squares its argument
-        (found,) = grad(output, input, wrap(seed), retain_graph=True, materialize_grads=True)
-        jacobian[:, element] = found._array.ravel() / 2
+        given = wrap(seed).to(output.device)
+        (found,) = grad(output, input, given, retain_graph=True, materialize_grads=True)
+        jacobian[:, element] = found.numpy(force=True).ravel() / 2
     return jacobian

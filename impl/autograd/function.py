@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from impl import dtypes
 from impl.autograd import views
 from impl.autograd.graph import Delivery, Edge, Needed, Node, Version
 from impl.autograd.mode import grad_mode, no_grad
 from impl.autograd.shapes import broadcasts_to
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend.dispatch import Array, capture, dispatch_opaque, require_eager
+from impl.backend.memory import full
+from impl.devices import device
 
-_Form = tuple[tuple[int, ...], np.dtype[Any]]
+_Form = tuple[np.dtype[Any], tuple[int, ...], device]
 
 
 class FunctionCtx:
@@ -129,7 +132,7 @@ def _output(
 
 
 class _FunctionNode(Node):
-    steps: list[tuple[Edge, np.dtype[Any]]]
+    steps: list[tuple[Edge, _Form]]
 
     def __init__(
         self,
@@ -142,17 +145,15 @@ class _FunctionNode(Node):
         saved = [each for each in ctx.saved_tensors if each is not None]
         super().__init__(
             function.__name__,
-            [(each._edge, each._array.dtype) for each in inputs],
+            [(each._edge, each._form()) for each in inputs],
             [(each._version, each._version.count) for each in saved],
         )
         self.outputs = len(outputs)
         self._function, self._ctx = function, ctx
-        self._output_forms = [
-            (out.shape, out._array.dtype) if isinstance(out, Tensor) else None for out in outputs
-        ]
+        self._output_forms = [out._form() if isinstance(out, Tensor) else None for out in outputs]
 
     def backward(self, grads: Sequence[Array | None], needed: Needed) -> Iterator[Delivery]:
-        forms = [(shape, dtype) for (_, _, shape), dtype in self.steps]
+        forms = [form for _, form in self.steps]
         results = dispatch_opaque(self._call_backward, forms, *grads)
         for (edge, _), grad in zip(self.steps, results, strict=True):
             if grad is not None and (needed is None or edge[0] in needed):
@@ -176,10 +177,10 @@ class _FunctionNode(Node):
     def _given(self, grad: Array | None, form: _Form | None) -> Tensor | None:
         if grad is not None:
             return wrap(grad.copy())  # other nodes may share it, and the user may write to it
-        return wrap(np.zeros(*form)) if form and self._ctx._materialize else None
+        return wrap(full(form[1], form[0], 0, form[2])) if form and self._ctx._materialize else None
 
     def _conform(self, grad: Any, form: _Form) -> Array | None:
-        shape, dtype = form
+        dtype, shape, place = form
         if grad is None:
             return None
         if not isinstance(grad, Tensor):
@@ -189,7 +190,11 @@ class _FunctionNode(Node):
                 f"{self.name}.backward returned a gradient of shape {grad.shape} "
                 f"for an input of shape {shape}"
             )
-        return grad._array.astype(dtype, copy=False)
+        if grad.ndim and grad.device != place:
+            raise RuntimeError(
+                f"{self.name}.backward returned a gradient on {grad.device} for an input on {place}"
+            )
+        return grad.to(place, dtypes.of(dtype))._array
 
 
 def _as_it_is_now(tensor: Tensor | None) -> Tensor | None:

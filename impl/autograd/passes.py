@@ -11,6 +11,8 @@ import numpy as np
 from impl.autograd import engine, tensor as core
 from impl.autograd.graph import Delivery
 from impl.backend import Array, dispatch
+from impl.backend.memory import full
+from impl.devices import device
 
 if TYPE_CHECKING:
     from impl.autograd.tensor import Tensor
@@ -91,7 +93,7 @@ def seed(output: Tensor, gradient: Tensor | None) -> Delivery:
         return output._edge, gradient._array, False
     if output._array.size != 1:
         raise RuntimeError(f"backward on shape {output.shape} needs a gradient of that shape")
-    return output._edge, _one(output._array.dtype, output._array.ndim), False
+    return output._edge, _one(output._array.dtype, output._array.ndim, output.device), False
 
 
 def listed(tensors: Any) -> list[Any]:
@@ -99,5 +101,5 @@ def listed(tensors: Any) -> list[Any]:
 
 
 @functools.cache  # the engine never writes into a gradient that it was handed
-def _one(dtype: np.dtype[Any], ndim: int) -> Array:
-    return np.array(1, dtype, ndmin=ndim)
+def _one(dtype: np.dtype[Any], ndim: int, place: device) -> Array:
+    return full((1,) * ndim, dtype, 1, place)

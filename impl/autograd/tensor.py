@@ -10,15 +10,16 @@ import numpy as np
 from impl import devices, dtypes
 from impl.autograd import engine, hooks, passes, views
 from impl.autograd.graph import Edge, Leaf, Node, OpNode, Version
-from impl.autograd.methods.operands import values_of
+from impl.autograd.methods.operands import on_one_device, values_of
 from impl.autograd.methods.table import Methods
 from impl.autograd.mode import grad_mode
 from impl.autograd.shapes import Size, position
-from impl.backend import Array, dispatch
+from impl.backend import Array, dispatch, memory, travel
 from impl.backend.dispatch import require_eager
 from impl.ops.op import Op
 
 _UNCHANGING = Version()  # of an op's extras, which no tensor can reach
+_HOST_ARRAY = np.ndarray
 
 
 class Tensor(Methods):
@@ -59,7 +60,7 @@ class Tensor(Methods):
 
     @property
     def device(self) -> devices.device:
-        return devices.CPU
+        return memory.device_of(self._array)
 
     @property
     def is_cuda(self) -> bool:
@@ -140,7 +141,7 @@ class Tensor(Methods):
 
     @data.setter
     def data(self, data: Tensor) -> None:
-        """A leaf may take another shape or type. It then starts afresh, with its hooks."""
+        """A leaf may take another shape, type or device. It then starts afresh, with its hooks."""
         if getattr(data, "_array", None) is not self._array:
             require_eager("assigns to .data")
         if self._grad_of and self._grad_of.grad is self._array:
@@ -148,7 +149,7 @@ class Tensor(Methods):
             self._grad_of.grad = data._array
         elif not self.is_leaf or not isinstance(data, Tensor):
             self._require_same_form(data, "data")
-        elif self._leaf and (data.dtype, data.shape) != (self.dtype, self.shape):
+        elif self._leaf and data._form() != self._form():
             fresh = wrap(data._array).requires_grad_(self._requires_grad)._as_leaf()
             fresh.hooks, self._leaf = self._leaf.hooks, fresh
             self._edge = fresh, 0, data._array.shape
@@ -205,19 +206,24 @@ class Tensor(Methods):
     def _require_same_form(self, other: Tensor, role: str) -> None:
         if not isinstance(other, Tensor):
             raise TypeError(f"{role} must be a tensor, not {type(other).__name__}")
-        if (other.dtype, other.shape) != (self.dtype, self.shape):
+        if other.device != self.device:
+            raise RuntimeError(f"{role} must be on {self.device}, but is on {other.device}")
+        if other._form() != self._form():
             raise RuntimeError(
                 f"{role} must be {self.dtype} {self.shape}, got {other.dtype} {other.shape}"
             )
 
+    def _form(self) -> tuple[Any, ...]:
+        return self._array.dtype, self._array.shape, self.device
+
     def __getstate__(self) -> tuple[Array, bool, dict[str, Any]]:
         """A copy is a leaf with the same values. It has no graph, gradient or flat buffer."""
         added = {name: x for name, x in vars(self).items() if name not in Tensor.__annotations__}
-        return self._array, self._requires_grad, added
+        return travel.outgoing(self._array), self._requires_grad, added
 
     def __setstate__(self, state: tuple[Array, bool, dict[str, Any]]) -> None:
         vars(self).update(state[2])
-        self._array = np.require(state[0], requirements="W")
+        self._array = travel.incoming(state[0])
         self._version = Version()
         self.requires_grad_(state[1])
 
@@ -235,7 +241,7 @@ def apply(op: Op, *args: Any) -> Tensor:
     # Both lists follow `op.names`. A value that is no tensor has no version.
     values: list[Any] = []
     versions: list[Version | None] = []
-    enabled, wanted = grad_mode.value, False
+    enabled, wanted, off_host = grad_mode.value, False, False
     for arg in args:
         if isinstance(arg, Tensor):
             if arg._view is not None and enabled:
@@ -243,10 +249,13 @@ def apply(op: Op, *args: Any) -> Tensor:
             values.append(arg._array)
             versions.append(arg._version)
             wanted |= arg._requires_grad
+            off_host |= type(arg._array) is not _HOST_ARRAY
         else:
             values.append(arg)
             versions.append(None)
 
+    if off_host and (gathered := on_one_device(op.name, args)) is not args:
+        return apply(op, *gathered)
     results = dispatch(op.forward, *values)
     result = results[0] if op.extras else results
     if op.may_be_view and (np.may_share_memory(result, values[0]) or not result.size):

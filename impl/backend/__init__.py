@@ -1,24 +1,32 @@
 """The boundary between the framework and the device.
 
-Ops call NumPy's functions, which other array libraries take over through NumPy's own dispatch
-protocols. What NumPy has no single function for, they ask of `backend.of(array)`.
+Ops call NumPy's functions, which CuPy takes over through NumPy's own dispatch protocols. What NumPy
+has no single function for, they ask of `backend.of(array)`: `cpu` and `cuda` have the same kernels.
 """
 
 import functools
 from types import ModuleType
 
-from impl.backend.dispatch import Array, dispatch
+import numpy as np
 
-__all__ = ["Array", "dispatch", "of"]
+from impl.backend import gpus
+from impl.backend.dispatch import Array, dispatch
+from impl.devices import device
+
+__all__ = ["Array", "dispatch", "host", "of", "on"]
 
 
 def of(array: Array) -> ModuleType:
-    """The fused kernels of the device that holds `array`. The CPU is the only device."""
-    return _cpu()
+    """The fused kernels of the device that holds `array`."""
+    return host() if isinstance(array, np.ndarray) else gpus.kernels()
+
+
+def on(place: device) -> ModuleType:
+    return host() if place.type == "cpu" else gpus.kernels()
 
 
 @functools.cache
-def _cpu() -> ModuleType:
+def host() -> ModuleType:
     from impl.backend import cpu  # loads Numba, which takes most of a second
 
     return cpu

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+Array: TypeAlias = NDArray[Any]  # or CuPy's
 Kernel: TypeAlias = Callable[..., Any]
 
 # Overflow and 0/0 give inf and NaN in silence, as in torch. `np.errstate` would cost every call.
@@ -51,6 +51,14 @@ class Mode(threading.local):
         self.value = value
         modes[name] = self
 
+    @contextmanager
+    def set_to(self, value: Any) -> Iterator[None]:
+        outer, self.value = self.value, value
+        try:
+            yield
+        finally:
+            self.value = outer
+
 
 modes: dict[str, Mode] = {}
 
@@ -61,12 +69,21 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _Scalar = np.generic
+_prelude: Callable[[Sequence[Any]], None] | None = None
+
+
+def call_first(prelude: Callable[[Sequence[Any]], None]) -> None:
+    """From now on it sees each call's arguments. It is no part of a recording."""
+    global _prelude
+    _prelude = prelude
 
 
 def dispatch(kernel: Kernel, *args: Any) -> Any:
     """Run `kernel(*args)`. Under `taping`, note it as one call, whatever it does inside."""
     tape = _thread.tape
     if tape is None or tape.is_in_call:
+        if _prelude:
+            _prelude(args)
         result = kernel(*args)
         # NumPy turns a 0-d result into a scalar.
         return np.asarray(result) if isinstance(result, _Scalar) else result

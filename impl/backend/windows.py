@@ -1,8 +1,13 @@
 """The geometry of convolution and pooling: which inputs each output covers."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
+
+from impl.backend.dispatch import Array
 
 Pair = tuple[int, int]  # (along the height, along the width)
 
@@ -61,3 +66,19 @@ def adaptive_regions(image: Pair, output: Pair) -> Regions:
         for length, count in zip(image, output, strict=True)
     )
     return Regions(image, rows, columns)
+
+
+@functools.lru_cache(256)
+def taps_of(regions: Regions) -> Array:
+    """(tap, output): the place in the flattened image that the tap reads, or -1 outside it."""
+    height, width = regions.image
+    row, column = _covered(regions.rows)[:, None, :, None], _covered(regions.columns)[:, None]
+    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)  # (KH, KW, OH, OW)
+    places = np.where(inside, row * width + column, -1).astype(np.int32, "C")
+    return places.reshape(-1, math.prod(regions.output))
+
+
+def _covered(spans: tuple[range, ...]) -> Array:
+    """The same along one axis, with -1 past the end of a shorter span."""
+    taps = max(map(len, spans))
+    return np.array([[*span, *[-1] * (taps - len(span))] for span in spans]).T

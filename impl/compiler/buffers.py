@@ -6,20 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from impl.backend.dispatch import Array, Call
-from impl.backend.memory import LINE_BYTES, aligned
+from impl.backend.memory import LINE_BYTES, device_of, empty
 from impl.compiler.flow import can_take_out, results_of, viewed_by
+from impl.devices import device
 
 
 class Arena:
     """Memory that a step's recordings take turns with. Nothing in it outlives a replay."""
 
     def __init__(self) -> None:
-        self._memory = np.empty(0, np.uint8)
+        self._memory: dict[device, Array] = {}
 
-    def at_least(self, size: int) -> Array:
-        if size > len(self._memory):
-            self._memory = aligned((size,), self._memory.dtype)
-        return self._memory
+    def at_least(self, size: int, where: device) -> Array:
+        if size > len(self._memory.get(where, ())):
+            self._memory[where] = empty((size,), np.dtype(np.uint8), where)
+        return self._memory[where]
 
 
 @dataclass
@@ -37,6 +38,13 @@ class _Tenancy:
 def place(calls: Sequence[Call], kept: Sequence[Array], arena: Arena) -> dict[int, Array]:
     """A buffer for each result that can take one, by the result's id."""
     tenancies = _tenancies(calls, kept)
+    buffers: dict[int, Array] = {}
+    for where in {device_of(each.array) for each in tenancies}:
+        buffers |= _fit([x for x in tenancies if device_of(x.array) == where], arena, where)
+    return buffers
+
+
+def _fit(tenancies: Sequence[_Tenancy], arena: Arena, where: device) -> dict[int, Array]:
     present: list[_Tenancy] = []
     for new in tenancies:
         present = sorted((x for x in present if x.last >= new.first), key=lambda x: x.offset)
@@ -45,9 +53,10 @@ def place(calls: Sequence[Call], kept: Sequence[Array], arena: Arena) -> dict[in
                 break
             new.offset = other.end
         present.append(new)
-    memory = arena.at_least(max((each.end for each in tenancies), default=0))
+    memory = arena.at_least(max(each.end for each in tenancies), where)
     return {
-        id(x.array): np.ndarray(x.array.shape, x.array.dtype, memory, x.offset) for x in tenancies
+        id(x.array): memory[x.offset :][: x.array.nbytes].view(x.array.dtype).reshape(x.array.shape)
+        for x in tenancies
     }
 
 

@@ -7,24 +7,27 @@ from typing import Any
 import numpy as np
 
 from impl.backend.dispatch import Array, Call
+from impl.backend.memory import is_array, overlap
 
 
 def results_of(call: Call) -> list[Any]:
     """The arrays that it has made, or made views of."""
     results = call.result if isinstance(call.result, tuple) else (call.result,)
     given = set(map(id, call.args))
-    return [x for x in results if isinstance(x, np.ndarray | np.floating) and id(x) not in given]
+    return [
+        x for x in results if (is_array(x) or isinstance(x, np.floating)) and id(x) not in given
+    ]
 
 
 def arrays_in(args: Iterable[Any]) -> list[Array]:
-    return [each for each in args if isinstance(each, np.ndarray)]
+    return [each for each in args if is_array(each)]
 
 
 def viewed_by(call: Call) -> Array | None:
     """The argument whose memory its result shows, if it does nothing else."""
-    if isinstance(call.result, np.ndarray):
+    if is_array(call.result):
         for arg in arrays_in(call.args):
-            if np.may_share_memory(arg, call.result):
+            if overlap(arg, call.result):
                 return None if arg is call.result and is_given_out(call) else arg
     return None
 

@@ -57,7 +57,8 @@ def _outline(values: Iterable[Any], inputs: list[Tensor]) -> Outline:
         if isinstance(value, Tensor) and not (value._requires_grad or value._leaf):
             inputs.append(value)
             array = value._array
-            parts += array.dtype, array.shape, array.strides
+            gpu = type(array) is not np.ndarray and value.device
+            parts += array.dtype, array.shape, array.strides, gpu
         elif isinstance(value, SCALARS):
             parts += type(value), value or repr(value)  # -0.0 is not 0.0
         elif _is_sequence(value):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from impl.backend.dispatch import Array, Kernel
+from impl.backend.memory import device_of
 
 
 def held_to_form(kernel: Kernel, recorded: Sequence[Array | None]) -> Kernel:
@@ -34,8 +35,8 @@ def held_to_form(kernel: Kernel, recorded: Sequence[Array | None]) -> Kernel:
 
 
 def _forms(results: Sequence[Array | None]) -> list[Any]:
-    return [None if each is None else (each.dtype, each.shape) for each in results]
+    return [None if each is None else (each.dtype, each.shape, device_of(each)) for each in results]
 
 
 def _listed(forms: list[Any]) -> str:
-    return ", ".join("None" if each is None else "{} {}".format(*each) for each in forms)
+    return ", ".join("None" if each is None else "{} {} on {}".format(*each) for each in forms)

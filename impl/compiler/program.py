@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from impl import backend
+from impl.backend import gpus, memory
 from impl.backend.dispatch import Array, Call, Kernel
 from impl.backend.launching import Launch, launches_of
 from impl.compiler import buffers
 from impl.compiler.flow import arrays_in, can_take_out, results_of, viewed_by
 from impl.compiler.fusion import fuse
 from impl.compiler.opaque import held_to_form
+from impl.devices import device
 
 
 class Program:
@@ -44,11 +46,12 @@ class _Writer:
     """Launches are held back. A line that only makes arrays or views may overtake them."""
 
     def __init__(self, buffers: dict[int, Array], inputs: Sequence[Array]) -> None:
-        self.globals: dict[str, Any] = {"__name__": __name__, "np": np}
+        self.globals: dict[str, Any] = {"__name__": __name__, "np": np, "memory": memory}
         self._buffers = buffers
         self._names: dict[int, str] = {}  # by the id of the recorded value
         self._variables = 0
         self._held = _Held()
+        self._gpu: device | None = None  # that CuPy is known to be pointed at
         self._lines = [f"def replay({', '.join(map(self._variable, inputs))}):"]
 
     def write(self, call: Call) -> None:
@@ -56,6 +59,7 @@ class _Writer:
             self._view(call)
             return
         args = list(call.args)
+        self._point_at_gpu(call)
         if has_out := can_take_out(call):
             for each in results_of(call):
                 self._allocate(each)
@@ -88,17 +92,31 @@ class _Writer:
         else:
             self._lines.append(self._assignment(call, self._expression(call, call.args)))
 
+    def _point_at_gpu(self, call: Call) -> None:
+        """As `dispatch` does. A user's code, or a move between two GPUs, may point elsewhere."""
+        arrays = arrays_in([*call.args, *results_of(call)])
+        used = [x for x in dict.fromkeys(map(memory.device_of, arrays)) if x.type != "cpu"]
+        if used and used[0] != self._gpu:
+            use = self._constant("use_gpu", gpus.kernels().runtime.use)
+            self._lines.append(f"{use}({used[0].index})")
+            self._gpu = used[0]
+        if call.is_opaque or used[1:]:
+            self._gpu = None
+
     def _allocate(self, result: Array) -> None:
         if id(result) in self._buffers:
             self._names[id(result)] = self._constant("buffer", self._buffers[id(result)])
         else:
-            dtype = self._constant("dtype", result.dtype)
-            self._lines.append(f"{self._variable(result)} = np.empty({result.shape}, {dtype})")
+            form = f"{result.shape}, {self._constant('dtype', result.dtype)}"
+            made = f"np.empty({form})"
+            if not isinstance(result, np.ndarray):
+                made = f"memory.empty({form}, {self._name(memory.device_of(result))})"
+            self._lines.append(f"{self._variable(result)} = {made}")
 
     def _hold(self, call: Call, args: Sequence[Any]) -> bool:
-        """Take the call's launches in its place, if that can be done."""
+        """Take the call's launches in its place, if that can be done. It can on the host."""
         arrays = arrays_in(args)
-        if not (arrays and all(each.flags.c_contiguous for each in arrays)):
+        if not (arrays and all(isinstance(x, np.ndarray) and x.flags.c_contiguous for x in arrays)):
             return False
         stand_ins = dict(self._held.stand_ins)
 
@@ -112,9 +130,9 @@ class _Writer:
             return stand_ins[name]
 
         launches = launches_of(call.kernel, *map(known, args))
-        if launches is None or not backend.of(arrays[0]).can_join(launches):
+        if launches is None or not backend.host().can_join(launches):
             return False
-        self._held.backend, self._held.stand_ins = backend.of(arrays[0]), stand_ins
+        self._held.stand_ins = stand_ins
         self._held.launches += launches
         self._held.comments.append(f"# {_title(call.kernel)}({self._arguments(call, args)})")
         return True
@@ -122,7 +140,7 @@ class _Writer:
     def _release(self) -> None:
         held, self._held = self._held, _Held()
         if held.launches:
-            joined = held.backend.Joined(held.launches, list(held.stand_ins.values()))
+            joined = backend.host().Joined(held.launches, list(held.stand_ins.values()))
             name = self._constant("joined", joined)
             self._lines += [*held.comments, f"{name}({', '.join(held.stand_ins)})"]
         if held.unneeded:
@@ -150,12 +168,12 @@ class _Writer:
             targets = [self._variable(x) if id(x) in made else "_" for x in call.result]
             return f"[{', '.join(targets)}] = {expression}"
         if not call.result.ndim:  # NumPy turns a 0-d result into a scalar
-            expression = f"np.asarray({expression})"
+            expression = f"memory.as_array({expression})"
         return f"{self._variable(call.result)} = {expression}"
 
     def _name(self, value: Any) -> str:
         if id(value) not in self._names:
-            stem = "state" if isinstance(value, np.ndarray) else "value"
+            stem = "state" if memory.is_array(value) else "value"
             self._names[id(value)] = self._constant(stem, value)
         return self._names[id(value)]
 
@@ -172,7 +190,6 @@ class _Writer:
 
 class _Held:
     def __init__(self) -> None:
-        self.backend: Any = None
         self.launches: list[Launch] = []
         self.comments: list[str] = []
         self.stand_ins: dict[str, Array] = {}  # for the variables, which move between replays

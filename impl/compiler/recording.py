@@ -14,7 +14,7 @@ from impl.autograd.graph import Leaf, Version
 from impl.autograd.methods.inplace import begin
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend.dispatch import Array, Tape, modes, taping
-from impl.backend.memory import aligned
+from impl.backend.memory import empty
 from impl.compiler.buffers import Arena
 from impl.compiler.nesting import Outline, classes, is_plain, leaves, outline, rebuilder
 from impl.compiler.program import Program
@@ -106,7 +106,7 @@ class _Recorder:
         state = self._reach.tensors
         for each in state:
             if each._requires_grad and (leaf := each._as_leaf()).slot is None:
-                leaf.slot = aligned(each.shape, each._array.dtype)
+                leaf.slot = empty(each.shape, each._array.dtype, each.device)
         self._leaves = [each._leaf for each in state if each._leaf]
         self._facts = [
             *(fact(name, "{0}.value", mode) for name, mode in modes.items()),

@@ -9,9 +9,11 @@ import numpy as np
 from impl import dtypes
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend import Array
+from impl.backend.memory import moved
 from impl.creation import as_tensor
 from impl.data.datasets import IterableDataset, Subset, TensorDataset
 from impl.data.loader import DataLoader, default_collate, fetch
+from impl.devices import CPU, device
 
 
 class Batch(NamedTuple):
@@ -30,6 +32,12 @@ class Samples(Protocol):
 
     def take(self, rows: Array | slice) -> Batch: ...
 
+    def to(self, place: device) -> "Samples":
+        """The same, with their batches on that device."""
+
+    def at_hand(self, rows: Array) -> Array:
+        """Those rows, where `take` reads them. So an epoch's order is moved once."""
+
 
 class Tensors:
     """Samples that are rows of tensors. The last tensor has the targets."""
@@ -45,16 +53,28 @@ class Tensors:
             return Batch(None, [each[rows] for each in self._tensors])
         return Batch(wrap(rows), self._tensors)
 
+    def to(self, place: device) -> "Tensors":
+        return Tensors(*(each.to(place) for each in self._tensors))
+
+    def at_hand(self, rows: Array) -> Array:
+        return moved(rows, self._tensors[0].device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker keeps them between jobs, and should hold no GPU's memory meanwhile."""
+        return Tensors, self.to(CPU)._tensors
+
     def checksum(self) -> str:
-        sums = [zlib.crc32(np.ascontiguousarray(each.numpy()).data) for each in self._tensors]
+        sums = [
+            zlib.crc32(np.ascontiguousarray(each.numpy(force=True)).data) for each in self._tensors
+        ]
         return f"{zlib.crc32(repr(sums).encode()):08x}"
 
 
 class Collated:
     """Samples that a data set makes when it is asked, perhaps with random changes."""
 
-    def __init__(self, dataset: Any, floats: dtypes.dtype) -> None:
-        self._dataset, self._floats = dataset, floats
+    def __init__(self, dataset: Any, floats: dtypes.dtype, place: device = CPU) -> None:
+        self._dataset, self._floats, self._place = dataset, floats, place
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -66,10 +86,14 @@ class Collated:
             raise TypeError("a sample must be a tuple of the model's inputs and then the target")
         # NumPy's and Python's reals arrive as float64.
         is_wide = [getattr(each, "dtype", None) is dtypes.float64 for each in batch]
-        return Batch(
-            None,
-            [x.to(self._floats) if wide else x for x, wide in zip(batch, is_wide, strict=True)],
-        )
+        batch = [x.to(self._floats) if wide else x for x, wide in zip(batch, is_wide, strict=True)]
+        return Batch(None, [x.to(self._place) if isinstance(x, Tensor) else x for x in batch])
+
+    def to(self, place: device) -> "Collated":
+        return Collated(self._dataset, self._floats, place)
+
+    def at_hand(self, rows: Array) -> Array:
+        return rows
 
 
 def as_samples(name: str, data: Any, floats: dtypes.dtype) -> Samples:

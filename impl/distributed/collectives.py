@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
+from impl import cuda
 from impl.autograd.tensor import Tensor
 from impl.backend import Array, dispatch
 from impl.backend.dispatch import require_eager
 from impl.distributed import routes
-from impl.distributed.groups import Group, member_of, place_in, require_no_device
+from impl.distributed.groups import Group, member_of, place_in
 from impl.distributed.operands import (
     form_of,
     one_per_rank,
@@ -17,19 +19,21 @@ from impl.distributed.operands import (
     require_alike,
     written,
 )
-from impl.distributed.process_group import Collective, ProcessGroup, Route
+from impl.distributed.process_group import Collective, ProcessGroup
 from impl.distributed.reduction import ReduceOp
+from impl.distributed.transports.nccl import Nccl
 from impl.distributed.work import Work, seconds_of
 
 
 def barrier(
     group: Group = None,
     async_op: bool = False,
-    device_ids: None = None,
+    device_ids: Sequence[int] | None = None,
     timeout: timedelta | None = None,
 ) -> Work | None:
-    """Return once every rank has called it."""
-    require_no_device("barrier", device_ids)
+    """Return once every rank has called it, and has waited for the GPUs that it names."""
+    for each in device_ids or ():
+        cuda.synchronize(each)
     if not (ranks := member_of(group, "barrier")):
         return None
     seconds = seconds_of("barrier", timeout, ranks._timeout)
@@ -44,10 +48,9 @@ def all_reduce(
         return None
     array = written("all_reduce", tensor)
     arguments = form_of(array) + reduction("all_reduce", op, array)
-    route = partial(ranks._all_reduce, op=op)
-    return _launch(
-        ranks, Collective("all_reduce", arguments, route, 0, array.nbytes), async_op, array
-    )
+    route, by_nccl = partial(ranks._all_reduce, op=op), partial(Nccl.all_reduce, op=op)
+    collective = Collective("all_reduce", arguments, route, 0, array.nbytes, None, by_nccl)
+    return _launch(ranks, collective, async_op, array)
 
 
 def broadcast(
@@ -64,7 +67,7 @@ def broadcast(
     array = (read if ranks.rank() == root else written)(kind, tensor)
     arrays = ([array], []) if ranks.rank() == root else ([], [array])
     arguments = f"{form_of(array)} src={ranks._ranks[root]}"
-    return _move(ranks, kind, arguments, partial(routes.broadcast, root=root), *arrays, async_op)
+    return _move(ranks, kind, arguments, *arrays, async_op, root=root)
 
 
 def reduce(
@@ -82,9 +85,7 @@ def reduce(
     array = (written if ranks.rank() == root else read)(kind, tensor)
     arrays = ([], [array]) if ranks.rank() == root else ([array], [])
     arguments = f"{form_of(array)} dst={ranks._ranks[root]}{reduction(kind, op, array)}"
-    return _move(
-        ranks, kind, arguments, partial(routes.reduce, root=root, op=op), *arrays, async_op
-    )
+    return _move(ranks, kind, arguments, *arrays, async_op, root=root, op=op)
 
 
 def gather(
@@ -103,8 +104,7 @@ def gather(
     outputs = [written(kind, each) for each in _roots_list(ranks, kind, gather_list, root)]
     require_alike(kind, array, outputs)
     arguments = f"{form_of(array)} dst={ranks._ranks[root]}"
-    route = partial(routes.gather, root=root)
-    return _move(ranks, kind, arguments, route, [array], outputs, async_op)
+    return _move(ranks, kind, arguments, [array], outputs, async_op, root=root)
 
 
 def scatter(
@@ -123,8 +123,7 @@ def scatter(
     inputs = [read(kind, each) for each in _roots_list(ranks, kind, scatter_list, root)]
     require_alike(kind, array, inputs)
     arguments = f"{form_of(array)} src={ranks._ranks[root]}"
-    route = partial(routes.scatter, root=root)
-    return _move(ranks, kind, arguments, route, inputs, [array], async_op)
+    return _move(ranks, kind, arguments, inputs, [array], async_op, root=root)
 
 
 def all_gather(
@@ -138,7 +137,7 @@ def all_gather(
         written(kind, x) for x in one_per_rank(kind, "tensor_list", tensor_list, ranks.size())
     ]
     require_alike(kind, array, [outputs[ranks.rank()]])
-    return _move(ranks, kind, _forms(outputs), routes.all_gather, [array], outputs, async_op)
+    return _move(ranks, kind, _forms(outputs), [array], outputs, async_op)
 
 
 def reduce_scatter(
@@ -155,8 +154,7 @@ def reduce_scatter(
     inputs = [read(kind, x) for x in one_per_rank(kind, "input_list", input_list, ranks.size())]
     require_alike(kind, array, [inputs[ranks.rank()]])
     arguments = _forms(inputs) + reduction(kind, op, array)
-    route = partial(routes.reduce_scatter, op=op)
-    return _move(ranks, kind, arguments, route, inputs, [array], async_op)
+    return _move(ranks, kind, arguments, inputs, [array], async_op, op=op)
 
 
 def all_to_all(
@@ -172,7 +170,7 @@ def all_to_all(
     filled = one_per_rank(kind, "output_tensor_list", output_tensor_list, ranks.size())
     inputs, outputs = [read(kind, x) for x in given], [written(kind, x) for x in filled]
     require_alike(kind, inputs[ranks.rank()], [outputs[ranks.rank()]])
-    return _move(ranks, kind, "lists", routes.all_to_all, inputs, outputs, async_op)
+    return _move(ranks, kind, "lists", inputs, outputs, async_op)
 
 
 def _roots_list(
@@ -194,13 +192,16 @@ def _move(
     group: ProcessGroup,
     kind: str,
     arguments: str,
-    route: Route,
     inputs: Sequence[Array],
     outputs: Sequence[Array],
     async_op: bool,
+    **options: Any,
 ) -> Work | None:
+    """By the route of that name, or by NCCL's method if there is one."""
+    route = partial(getattr(routes, kind), **options)
+    by_nccl = partial(getattr(Nccl, kind), **options) if hasattr(Nccl, kind) else None
     payload = sum(each.nbytes for each in inputs or outputs)
-    collective = Collective(kind, arguments, route, len(inputs), payload)
+    collective = Collective(kind, arguments, route, len(inputs), payload, None, by_nccl)
     return _launch(group, collective, async_op, *inputs, *outputs)
 
 

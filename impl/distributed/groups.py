@@ -9,6 +9,9 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeAlias
 
+from impl import cuda
+from impl.backend import gpus
+from impl.devices import Device
 from impl.distributed.errors import DistributedError
 from impl.distributed.launcher.job import DEFAULT_TIMEOUT_S, Job, Plan
 from impl.distributed.process_group import ProcessGroup
@@ -51,13 +54,14 @@ def init_process_group(
     world_size: int = -1,
     rank: int = -1,
     *,
-    device_id: None = None,
+    device_id: Device = None,
 ) -> None:
     """Adopt the group that the launcher has formed. Without one, `world_size` must be 1.
 
     The ranks have already met through Dask, so any `init_method` has been served.
     """
-    require_no_device("init_process_group", device_id)
+    if device_id is not None:
+        cuda.set_device(device_id)
     world = current.value or _world_of_one(world_size)
     job = world.job
     _require_backend("init_process_group", backend, world)
@@ -114,9 +118,14 @@ def get_world_size(group: Group = None) -> int:
 
 
 def get_backend(group: Group = None) -> str:
-    """The transport in use: "shm", "tcp" or "dask", or "none" for a job of one rank."""
+    """The transport in use: "shm", "tcp" or "dask", or "none" for a job of one rank.
+
+    It is "nccl" where that was asked for, or once `auto` has picked it for a GPU's tensors.
+    """
     require_member("get_backend", group)
-    return initialized_world().backend
+    world = initialized_world()
+    has_nccl = world.station.nccl or any(each._nccl for each in world.groups)
+    return "nccl" if has_nccl and world.backend != "none" else world.backend
 
 
 def get_process_group_ranks(group: Group) -> list[int]:
@@ -179,13 +188,12 @@ def place_in(group: ProcessGroup, caller: str, name: str, rank: Any, group_rank:
     return choices.index(given)
 
 
-def require_no_device(caller: str, device: object) -> None:
-    if device is not None:
-        raise ValueError(f"{caller}: a device is for GPUs. Leave it out on the CPU.")
-
-
 def _require_backend(caller: str, backend: str | None, world: World) -> None:
     name = "auto" if backend is None else str(backend).lower().removeprefix("cpu:")
+    if name.endswith("nccl"):  # as with "gloo", the launcher's choice stands
+        if obstacle := gpus.obstacle():
+            raise ValueError(f'{caller}: the backend "{backend}" needs a GPU. {obstacle}.')
+        name = name.removesuffix("nccl").removesuffix("cuda:").rstrip(",") or "auto"
     if name not in ("gloo", *TRANSPORTS):
         raise ValueError(f'{caller}: there is no backend "{backend}". Give "gloo", which is auto.')
     if name not in ("gloo", "auto", world.backend) and world.backend != "none":

@@ -5,6 +5,7 @@ from typing import Any
 
 from impl.autograd.tensor import Tensor
 from impl.backend import Array
+from impl.backend.memory import is_writable
 from impl.distributed.header import form
 from impl.distributed.reduction import ReduceOp
 
@@ -18,7 +19,7 @@ def read(caller: str, tensor: Any) -> Array:
 def written(caller: str, tensor: Any) -> Array:
     """Counts the change, too."""
     array = read(caller, tensor)
-    if not array.flags.writeable:
+    if not is_writable(array):
         if not array.size:
             return array.copy()
         raise ValueError(f"{caller} works in place, but the tensor is read-only. Clone it.")

@@ -9,7 +9,7 @@ import numpy as np
 from impl.autograd.tensor import Tensor
 from impl.backend import Array, dispatch
 from impl.backend.dispatch import require_eager
-from impl.distributed import header
+from impl.distributed import header, staging
 from impl.distributed.exchange import as_bytes
 from impl.distributed.groups import Group, member_of, place_in
 from impl.distributed.header import Header, call_site
@@ -82,10 +82,13 @@ class _Transfer:
     def __init__(
         self, group: ProcessGroup, kind: str, peers: tuple[int, ...], tag: int, array: Array
     ) -> None:
+        staging.await_gpu([array])
         started, tag = time.perf_counter(), operator.index(tag)
         if not 0 <= tag < 2**63:
             raise ValueError(f"{kind}: tag must be a whole number, 0 or more, got {tag}")
-        self._group, self._array, self._content = group, array, np.asarray(array, order="C")
+        self._staged = staging.Staging([array], kind == "send", kind == "send")
+        (self._array,) = self._staged.host
+        self._group, self._content = group, np.asarray(self._array, order="C")
         arguments = form_of(array) + f" tag={tag}" * bool(tag)
         self.call = Header(0, kind, arguments, call_site() + group._where)
         wire, key, content = group._wire, pairwise_key(group._number, tag), as_bytes(self._content)
@@ -112,6 +115,7 @@ class _Transfer:
             raise group._wire.disagreement(call, parcel.peers[0], parcel.header)
         if call.kind == "recv" and self._content is not self._array:
             self._array[...] = self._content
+        self._staged.finish()
         group._station.ledger.enter(call.kind, 0, 0, parcel.size * (call.kind == "send"), started)
         return parcel.peers[0]
 

@@ -1,5 +1,7 @@
 """A group of ranks: its calls on raw arrays, numbered, kept in order and entered in the ledger."""
 
+import copy
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -10,8 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from impl.backend import Array
-from impl.backend.memory import aligned
-from impl.distributed import algorithms
+from impl.backend.memory import device_of, empty, overlap, packed
+from impl.devices import device
+from impl.distributed import algorithms, staging
 from impl.distributed.algorithms import Algorithm
 from impl.distributed.exchange import Exchange
 from impl.distributed.header import Header, call_site
@@ -19,6 +22,7 @@ from impl.distributed.mailbox import collective_key
 from impl.distributed.reduction import UFUNCS, ReduceOp, combiner
 from impl.distributed.routes import Arrays
 from impl.distributed.traffic import KINDS, Ledger
+from impl.distributed.transports.nccl import Nccl, NcclUnavailableError, connect
 from impl.distributed.wire import Wire
 from impl.distributed.work import OpenWork, Work
 
@@ -38,6 +42,7 @@ class Station:
 
     wire: Wire
     algorithm: Algorithm | None = None  # None chooses by size
+    nccl: bool | None = False  # whether GPUs' arrays go by it. None if they can.
     ledger: Ledger = field(default_factory=Ledger)
 
 
@@ -48,6 +53,7 @@ class Collective(NamedTuple):
     inputs: int = 0  # how many of its arrays it only reads. It writes to the rest.
     payload_bytes: int = 0
     timeout: float | None = None
+    by_nccl: Callable[..., None] | None = None  # the method of `Nccl` that can replace the route
 
 
 class ProcessGroup:
@@ -59,6 +65,8 @@ class ProcessGroup:
         self._rank = self._ranks.index(self._wire.job.rank)
         self._where = f" in group {number}" if number > 0 else ""
         self._direct: Direct | None = None
+        self._nccl: Nccl | None = None
+        self._may_try_nccl = station.nccl is not False
         self._sequence, self._open_work = 0, OpenWork()
         self._thread: ThreadPoolExecutor | None = None
 
@@ -83,14 +91,69 @@ class ProcessGroup:
     def _run(self, collective: Collective, async_op: bool, *arrays: Array) -> Work | None:
         started, waiter = time.perf_counter(), self._wire.waiter
         self._sequence += 1
-        call = Header(self._sequence, *collective[:2], call_site() + self._where)
+        on_gpu = any(type(each) is not np.ndarray for each in arrays) and staging.is_on_gpu(arrays)
+        arguments = f"{collective.arguments} on a GPU" if on_gpu else collective.arguments
+        call = Header(self._sequence, collective.kind, arguments, call_site() + self._where)
         waiter.require_running(call)
         key, timeout = collective_key(self._number), collective.timeout or self._timeout
         exchange = Exchange(self._wire, self._ranks, self._rank, key, call, timeout)
+        if on_gpu and len(self._ranks) > 1:
+            return self._run_from_gpu(collective, exchange, async_op, arrays)
+        return self._start(collective, exchange, async_op, arrays, started)
+
+    def _run_from_gpu(
+        self, collective: Collective, exchange: Exchange, async_op: bool, arrays: Arrays
+    ) -> Work | None:
+        if collective.by_nccl and self._may_try_nccl:
+            self._try_nccl(exchange, device_of(arrays[0]))
+        if collective.by_nccl and self._nccl:  # which only queues it, so it needs no thread
+            queued = collective._replace(route=functools.partial(self._queue, collective))
+            self._start(queued, exchange, False, arrays, time.perf_counter())
+            return Work(lambda: True, lambda seconds: None, self._open_work) if async_op else None
+        staging.await_gpu(arrays)
+        started, is_in_place = time.perf_counter(), collective.kind in ("all_reduce", "reduce")
+        staged = staging.Staging(arrays, collective.inputs or is_in_place, collective.inputs)
+        return self._start(collective, exchange, async_op, staged.host, started, staged.finish)
+
+    def _try_nccl(self, exchange: Exchange, place: device) -> None:
+        """At the first call that could use it, where all ranks have their GPUs."""
+        self._may_try_nccl, call = False, exchange._call
+        self._catch_up(call)
+        share = functools.partial(self._pool_notes, copy.copy(exchange))  # whose bytes don't count
+        try:
+            communicator = connect(self._wire, self._rank, share, place, call, exchange._timeout)
+        except NcclUnavailableError as error:
+            if self._station.nccl:
+                cause = f"transport nccl: {error}. Or use the transport auto."
+                raise self._wire.job.fail(cause) from None
+        else:
+            self._nccl = Nccl(self._wire, self._rank, communicator, place)
+
+    def _queue(
+        self, collective: Collective, exchange: Exchange, inputs: Arrays, outputs: Arrays
+    ) -> None:
+        assert self._nccl
+        assert collective.by_nccl
+        if collective.kind == "all_reduce":  # the others have met already
+            self._meet(exchange)
+        self._nccl.queue(collective.by_nccl, inputs, outputs, exchange._call, exchange._timeout)
+
+    def _start(
+        self,
+        collective: Collective,
+        exchange: Exchange,
+        async_op: bool,
+        arrays: Arrays,
+        started: float,
+        afterwards: Callable[[], None] | None = None,
+    ) -> Work | None:
+        waiter, call = self._wire.waiter, exchange._call
         if not async_op:
             if waiter.background:
                 self._catch_up(call)
             self._carry_out(collective, exchange, arrays)
+            if afterwards:
+                afterwards()
             self._enter(collective, 1, exchange._sent_bytes, started)
             return None
 
@@ -102,6 +165,8 @@ class ProcessGroup:
             resumed = time.perf_counter()
             waiter.wait_for_thread(future, call, seconds)
             future.result()
+            if afterwards:
+                afterwards()
             self._enter(collective, 0, exchange._sent_bytes, resumed)
 
         self._enter(collective, 1, 0, started)
@@ -125,20 +190,26 @@ class ProcessGroup:
             if op is ReduceOp.AVG:
                 piece /= ranks
 
-    def _allocate(self, size: int, dtype: np.dtype[Any]) -> Array:
+    def _allocate(self, size: int, dtype: np.dtype[Any], place: device) -> Array:
         """An empty vector, which peers can reach if the transport allows that. It calls none."""
-        shared = self._direct.heap.allocate(size, dtype) if self._direct else None
-        return aligned((size,), dtype) if shared is None else shared
+        heap = self._direct.heap if self._direct and place.type == "cpu" else None
+        shared = heap.allocate(size, dtype) if heap else None
+        return empty((size,), dtype, place) if shared is None else shared
 
     def _share(self, kind: str, arguments: str, note: str = "") -> list[str]:
         """Every rank's short note, for setting a group up. It is not in the ledger."""
+        notes: list[str] = []
+
+        def route(exchange: Exchange, inputs: Arrays, outputs: Arrays) -> None:
+            notes.extend(self._pool_notes(exchange, note))
+
+        self._run(Collective(kind, arguments, route), False)
+        return notes
+
+    def _pool_notes(self, exchange: Exchange, note: str) -> list[str]:
         notes = np.zeros(len(self._ranks), f"S{_NOTE_BYTES}")
         notes[self._rank] = note.encode(errors="replace")
-
-        def route(exchange: Exchange, _: Arrays, outputs: Arrays) -> None:
-            self._meet(exchange, outputs[0])
-
-        self._run(Collective(kind, arguments, route), False, notes.view(np.uint8))
+        self._meet(exchange, notes.view(np.uint8))
         return [each.decode(errors="replace") for each in notes.tolist()]
 
     def _catch_up(self, call: Header) -> None:
@@ -148,17 +219,25 @@ class ProcessGroup:
             waiter.wait_for_thread(last, call, math.inf)
             del waiter.background[self]
 
+    def _finish(self) -> None:
+        """Wait for all that is under way, before the group is closed."""
+        self._open_work.finish()
+        if self._nccl:
+            self._nccl.finish()
+
     def _close(self) -> None:
+        if self._nccl:
+            self._nccl.close()
         if self._thread:
             self._thread.shutdown(wait=False, cancel_futures=True)
-        self._thread = self._direct = None
+        self._thread = self._direct = self._nccl = None
 
     def _carry_out(self, collective: Collective, exchange: Exchange, arrays: Arrays) -> None:
         job, call = self._wire.job, exchange._call
         given = arrays[collective.inputs :]
         try:
             self._wire.waiter.require_running(call)
-            outputs = [np.asarray(each, order="C") for each in given]
+            outputs = list(map(packed, given))
             inputs = [_apart(each, outputs) for each in arrays[: collective.inputs]]
             # An all-reduce hears from every rank. Anything else could end without noticing that
             # a peer is in another call.
@@ -189,6 +268,6 @@ class ProcessGroup:
 
 def _apart(array: Array, outputs: Arrays) -> Array:
     """Contiguous, and safe from being overwritten before it is sent."""
-    if any(np.may_share_memory(array, each) for each in outputs):
+    if any(overlap(array, each) for each in outputs):
         return array.copy()
-    return np.asarray(array, order="C")
+    return packed(array)

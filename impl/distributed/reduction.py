@@ -30,7 +30,7 @@ UFUNCS: dict[ReduceOp, np.ufunc] = {
 def combiner(op: ReduceOp, array: Array) -> Any:
     """The ufunc, or for vectors of float16 a faster function that takes `(a, b, out=)` alike."""
     is_sum_of_halves = UFUNCS[op] is np.add and array.dtype == np.float16 and array.ndim == 1
-    return backend.of(array).add_halves if is_sum_of_halves else UFUNCS[op]
+    return backend.host().add_halves if is_sum_of_halves else UFUNCS[op]
 
 
 def reduce_into(out: Array, parts: Iterable[Array], op: ReduceOp) -> None:

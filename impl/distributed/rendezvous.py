@@ -18,7 +18,7 @@ from impl.distributed.wire import Wire
 
 T = TypeVar("T")
 
-TRANSPORTS = ("auto", "shm", "tcp", "dask")
+TRANSPORTS = ("auto", "shm", "tcp", "dask", "nccl")
 
 
 class UnavailableError(Exception):
@@ -53,7 +53,7 @@ def _open(dask: Wire, transport: str) -> Transport | None:
     if transport == "dask" or job.world_size == 1:
         return None
     group = _for_set_up(dask, 0, range(job.world_size))
-    if transport != "auto":
+    if transport in _OPENERS:  # `nccl` needs one of the others too, for headers and the CPU
         try:
             return _OPENERS[transport](group)
         except UnavailableError as error:

@@ -57,6 +57,8 @@ def check_connection(transport: str, timeout: float, client: Any, link: Link | N
         raise TypeError(f"link must be a Link, such as Link(mbit_per_s=100), not {link!r}")
     if transport not in TRANSPORTS:
         raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, got {transport!r}")
+    if transport == "nccl" and link:
+        raise ValueError("the transport nccl would bypass the link. Use auto.")
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ValueError(f"timeout must be a number of seconds above 0, got {timeout!r}")
     if client and transport == "tcp" and is_encrypted(client.scheduler.address):
@@ -77,6 +79,8 @@ def in_group(
 
 
 def _checked(algorithm: Any, transport: str, nprocs: int) -> str | Algorithm | UserCode:
+    if transport == "nccl" and algorithm != "auto":
+        raise ValueError("the transport nccl has algorithms of its own. Use the algorithm auto.")
     if callable(algorithm):
         try_algorithm(algorithm, getattr(algorithm, "__name__", repr(algorithm)), nprocs)
         return algorithm

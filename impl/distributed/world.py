@@ -19,11 +19,13 @@ class World:
         self, job: Job, transport: str, algorithm: str | Algorithm, link: Link | None = None
     ) -> None:
         self._algorithm, self.link = algorithm, link
+        is_open = transport == algorithm == "auto" and not link
+        nccl = None if is_open else transport == "nccl"
         if algorithm == "direct":
             transport = "shm"
         wire = rendezvous.connect(job, transport, link)
         chosen = algorithms.BUILT_IN.get(algorithm) if isinstance(algorithm, str) else algorithm
-        self.job, self.station = job, Station(wire, chosen)
+        self.job, self.station = job, Station(wire, chosen, nccl)
         self.backend = wire.mailbox.transport.name if job.world_size > 1 else "none"
         self.groups: set[ProcessGroup] = set()  # those not destroyed
         self.is_initialized = True
@@ -49,13 +51,13 @@ class World:
         return group
 
     def remove_group(self, group: ProcessGroup) -> None:
-        group._open_work.finish()
+        group._finish()
         group._close()
         self.groups.remove(group)
 
     def leave(self) -> None:
-        for group in self.groups:
-            group._open_work.finish()
+        for group in sorted(self.groups, key=lambda each: each._number):
+            group._finish()
         self.station.wire.take_leave()
         self.station.wire.require_all_received()
 

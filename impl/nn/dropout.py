@@ -1,7 +1,6 @@
 """Dropout."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 from impl.autograd.methods.operands import array_of, require_floats
 from impl.autograd.tensor import Tensor, wrap
@@ -12,14 +11,9 @@ from impl.ops.sampling import dropout_mask
 _switch = Mode("whether dropout is on", True)
 
 
-@contextmanager
-def switched_off() -> Iterator[None]:
+def switched_off() -> AbstractContextManager[None]:
     """No dropout on this thread, with every other layer in the mode that it has."""
-    outer, _switch.value = _switch.value, False
-    try:
-        yield
-    finally:
-        _switch.value = outer
+    return _switch.set_to(False)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -40,7 +34,7 @@ def _masked(
     if not (_probability(p) and training and _switch.value):
         return input
     require_floats("dropout", input)
-    mask = wrap(dispatch(dropout_mask, shape, input._array.dtype, float(p)))
+    mask = wrap(dispatch(dropout_mask, shape, input._array.dtype, float(p), input.device))
     return input.mul_(mask) if inplace else input * mask
 
 

@@ -10,7 +10,10 @@ from impl import dtypes
 from impl.autograd.hooks import RemovableHandle
 from impl.autograd.mode import no_grad
 from impl.autograd.tensor import Tensor
+from impl.backend import gpus
+from impl.backend.memory import is_writable
 from impl.creation import zeros
+from impl.devices import Device
 from impl.nn.hooks import CallHooks
 
 T = TypeVar("T")
@@ -22,7 +25,7 @@ class Parameter(Tensor):
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         if not isinstance(data, Tensor):
             raise TypeError(f"Parameter takes a tensor, not {type(data).__name__}")
-        if not data._array.flags.writeable:  # expanded, so training could not change it
+        if not is_writable(data._array):  # expanded, so training could not change it
             data = data.detach().clone()
         self._array, self._version = data._array, data._version
         self.requires_grad_(requires_grad)
@@ -193,21 +196,29 @@ class Module:
             parameter._zero_grad(set_to_none)
 
     def to(self, *args: Any, **options: Any) -> Self:
-        """Convert the floating-point members, as by `Tensor.to`. Parameters keep their identity."""
+        """As `Tensor.to`, but only reals change their type. Parameters keep their identity."""
         if not zeros(0).to(*args, **options).is_floating_point():
             raise TypeError("a module can only be converted to a floating-point type")
-        for each in filter(Tensor.is_floating_point, self.parameters()):
-            grad, each.data = each.grad, each.data.to(*args, **options)
+
+        def converted(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():
+                return tensor.to(*args, **options)
+            return tensor.to(tensor.new_empty(0).to(*args, **options).device)
+
+        for each in self.parameters():
+            grad, each.data = each.grad, converted(each.data)
             if grad is not None:
-                each.grad = grad.to(*args, **options)
+                each.grad = converted(grad)
         for module in self.modules():
             for name, buffer in module._own_buffers():
-                if buffer.is_floating_point():
-                    setattr(module, name, buffer.to(*args, **options))
+                setattr(module, name, converted(buffer))
         return self
 
     def cpu(self) -> Self:
         return self.to("cpu")
+
+    def cuda(self, device: Device = None) -> Self:
+        return self.to(gpus.index_of(device))
 
     def float(self) -> Self:
         return self.to(dtypes.float32)

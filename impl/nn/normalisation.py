@@ -170,7 +170,11 @@ class _BatchNorm(_Norm):
         self.affine, self.track_running_stats = affine, track_running_stats
         zero = zeros(num_features, device=device, dtype=dtype)
         self._add_affine(zero + 1, affine, affine)
-        buffers = {"running_mean": zero, "running_var": zero + 1, "num_batches_tracked": tensor(0)}
+        buffers = {
+            "running_mean": zero,
+            "running_var": zero + 1,
+            "num_batches_tracked": tensor(0, device=device),
+        }
         for name, start in buffers.items():
             self.register_buffer(name, start if track_running_stats else None)
 

@@ -10,7 +10,9 @@ from impl.autograd.methods.operands import floats_of
 from impl.autograd.shapes import Sizes
 from impl.autograd.tensor import Tensor, apply
 from impl.backend import Array
+from impl.backend.memory import moved
 from impl.backend.windows import Pair, Regions, Window, adaptive_regions, sliding_regions
+from impl.devices import device
 from impl.nn.module import Module
 from impl.nn.windows import pair, require_fit, require_images
 from impl.ops import pooling
@@ -31,7 +33,7 @@ def avg_pool2d(
         raise RuntimeError("avg_pool2d: divisor_override cannot be 0")
     regions = _regions("avg_pool2d", input, kernel_size, stride, padding, 1, ceil_mode)
     counted = pair(padding if count_include_pad else 0, "padding", 0)
-    divisors = _divisors(regions, counted, divisor_override, input._array.dtype)
+    divisors = _divisors(regions, counted, divisor_override, input._array.dtype, input.device)
     return apply(pooling.avg_pool, input, regions, divisors)
 
 
@@ -58,7 +60,8 @@ def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     sizes = zip(wanted, array.shape[-2:], strict=True)
     output = pair([own if size is None else size for size, own in sizes], "output_size")
     regions = adaptive_regions(array.shape[-2:], output)
-    return apply(pooling.avg_pool, input, regions, _divisors(regions, (0, 0), None, array.dtype))
+    divisors = _divisors(regions, (0, 0), None, array.dtype, input.device)
+    return apply(pooling.avg_pool, input, regions, divisors)
 
 
 def _regions(
@@ -82,7 +85,9 @@ def _regions(
 
 
 @functools.lru_cache(256)
-def _divisors(regions: Regions, margin: Pair, override: int | None, dtype: np.dtype[Any]) -> Array:
+def _divisors(
+    regions: Regions, margin: Pair, override: int | None, dtype: np.dtype[Any], place: device
+) -> Array:
     """For each region, `override`, or else how much of it lies within `margin` of the image."""
     axes = zip((regions.rows, regions.columns), regions.image, margin, strict=True)
     heights, widths = (
@@ -90,7 +95,7 @@ def _divisors(regions: Regions, margin: Pair, override: int | None, dtype: np.dt
         for spans, length, extra in axes
     )
     sizes = np.outer(heights, widths)
-    return np.full(sizes.shape, override or sizes, dtype)
+    return moved(np.full(sizes.shape, override or sizes, dtype), place)
 
 
 class AvgPool2d(Module):

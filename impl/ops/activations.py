@@ -7,6 +7,7 @@ import numpy as np
 from impl import backend
 from impl.backend import Array
 from impl.backend.launching import launching
+from impl.backend.memory import as_array, packed
 from impl.ops.op import op
 from impl.ops.reductions import sum_over
 
@@ -67,8 +68,8 @@ def _(grad: Array, a: Array) -> Array:
 
 @op(extras=("cdf",))
 def gelu(a: Array) -> tuple[Array, Array]:
-    cdf = 0.5 + 0.5 * backend.of(a).erf(np.asanyarray(a * math.sqrt(0.5)))
-    return np.asanyarray(a * cdf), cdf
+    cdf = 0.5 + 0.5 * backend.of(a).erf(packed(a * math.sqrt(0.5)))
+    return as_array(a * cdf), cdf
 
 
 @gelu.gradient("a")
@@ -79,7 +80,7 @@ def _(grad: Array, a: Array, cdf: Array) -> Array:
 @op(extras=("gate",))
 def gelu_tanh(a: Array) -> tuple[Array, Array]:
     gate = np.tanh(_GELU_SCALE * (a + _GELU_CUBIC * a * a * a))
-    return np.asanyarray(0.5 * a * (1 + gate)), gate
+    return as_array(0.5 * a * (1 + gate)), gate
 
 
 @gelu_tanh.gradient("a")
@@ -113,4 +114,4 @@ def _(grad: Array, result: Array, dim: int) -> Array:
 
 
 def _below_peak(a: Array, dim: int) -> Array:
-    return np.subtract(a, a.max(dim, keepdims=True) if a.size else 0, order="C")
+    return packed(a - (a.max(dim, keepdims=True) if a.size else 0))

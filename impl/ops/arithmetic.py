@@ -2,8 +2,13 @@
 
 import numpy as np
 
+from impl import backend
 from impl.backend import Array
+from impl.backend.faults import Fault
+from impl.backend.memory import as_array
 from impl.ops.op import op, without_gradient
+
+_BY_ZERO = Fault(ZeroDivisionError, "integer division by zero")
 
 
 @op()
@@ -125,8 +130,8 @@ def _(grad: Array, a: Array, b: Array) -> Array:
 
 def _refuse_integer_zero(a: Array, b: Array) -> None:
     """NumPy would answer 0."""
-    if np.result_type(a, b).kind != "f" and np.any(b == 0):
-        raise ZeroDivisionError("integer division by zero")
+    if np.result_type(a, b).kind != "f":
+        backend.of(b).require_within(as_array(b == 0), 0, 0, _BY_ZERO)
 
 
 @op()

@@ -7,7 +7,9 @@ import numpy as np
 
 from impl import backend
 from impl.backend import Array
+from impl.backend.faults import Fault
 from impl.backend.launching import launching
+from impl.backend.memory import packed
 from impl.ops.op import Shape, op, without_gradient
 
 
@@ -20,7 +22,7 @@ def take(a: Array, rows: Array, out: Array | None = None) -> Array:
 @take.gradient("a")
 def _sum_by_row(grad: Array, a_shape: Shape, rows: Array) -> Array:
     table = np.zeros_like(grad, shape=(a_shape[0], math.prod(a_shape[1:])), order="C")
-    values = np.ascontiguousarray(grad).reshape(rows.size, table.shape[1])
+    values = packed(grad).reshape(rows.size, table.shape[1])
     backend.of(grad).add_rows_at(table, rows.ravel(), values)
     return table.reshape(a_shape)
 
@@ -28,7 +30,7 @@ def _sum_by_row(grad: Array, a_shape: Shape, rows: Array) -> Array:
 @op()
 def embedding(table: Array, rows: Array, padding_row: int | None) -> Array:
     require_within(rows, len(table), "embedding: index")
-    return table.take(rows, 0)
+    return backend.of(table).take(table, rows, None)
 
 
 @embedding.gradient("table")
@@ -42,7 +44,7 @@ def _(grad: Array, table_shape: Shape, rows: Array, padding_row: int | None) -> 
 @op()
 def index(a: Array, dims: Shape, *indices: Array) -> Array:
     """Advanced indexing, with one array for each of `dims`."""
-    return np.asanyarray(a[key_of(dims, indices)], order="C")
+    return packed(a[_checked_key(a, dims, indices)])
 
 
 @index.gradient("a")
@@ -72,9 +74,14 @@ def _(grad: Array, dims: Shape, *indices: Array) -> Array:
 
 def put_into(a: Array, values: Array, accumulate: bool, dims: Shape, *indices: Array) -> None:
     if accumulate:
-        np.add.at(a, key_of(dims, indices), values)
+        backend.of(a).add_at(a, _checked_key(a, dims, indices), values)
     else:
-        a[key_of(dims, indices)] = values
+        a[_checked_key(a, dims, indices)] = values
+
+
+def _checked_key(a: Array, dims: Shape, indices: tuple[Array, ...]) -> tuple[Any, ...]:
+    backend.of(a).require_indices([a.shape[dim] for dim in dims], indices)
+    return key_of(dims, indices)
 
 
 def key_of(dims: Shape, indices: tuple[Array, ...]) -> tuple[Any, ...]:
@@ -84,9 +91,8 @@ def key_of(dims: Shape, indices: tuple[Array, ...]) -> tuple[Any, ...]:
 
 def require_within(indices: Array, size: int, role: str) -> None:
     """For the ops in which, as in torch, a negative index does not count from the end."""
-    if indices.size and not 0 <= indices.min() <= indices.max() < size:
-        stray = indices[(indices < 0) | (indices >= size)].flat[0]
-        raise IndexError(f"{role} {stray} is out of bounds: expected 0 to {size - 1}")
+    fault = Fault(IndexError, role + " {value} is out of bounds: expected 0 to {last}")
+    backend.of(indices).require_within(indices, 0, size - 1, fault)
 
 
 nonzero = without_gradient("nonzero", np.argwhere)

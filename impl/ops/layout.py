@@ -6,12 +6,24 @@ from typing import Any
 import numpy as np
 
 from impl.backend import Array
+from impl.backend.memory import moved, packed
+from impl.devices import device
 from impl.ops.op import Op, Shape, op
 
 
 @op()
 def clone(a: Array) -> Array:
     return a.copy()
+
+
+@op()
+def move(a: Array, source: device, target: device) -> Array:
+    return moved(a, target)
+
+
+@move.gradient("a")
+def _(grad: Array, source: device) -> Array:
+    return moved(grad, source)
 
 
 @op(may_be_view=True)
@@ -78,7 +90,7 @@ def _(grad: Array, dims: Shape) -> Array:
 @op()
 def triangle(a: Array, half: Any, diagonal: int) -> Array:
     """`half` is `np.tril` or `np.triu`."""
-    return np.ascontiguousarray(half(a, diagonal))
+    return packed(half(a, diagonal))
 
 
 @triangle.gradient("a")
@@ -89,7 +101,7 @@ def _(grad: Array, half: Any, diagonal: int) -> Array:
 @op()
 def cat(dim: int, starts: Shape, *parts: Array) -> Array:
     """Part i lies from `starts[i]` to `starts[i + 1]` along `dim`."""
-    return np.ascontiguousarray(np.concatenate(parts, dim))
+    return packed(np.concatenate(parts, dim))
 
 
 @cat.gradient("parts")
@@ -140,4 +152,4 @@ def _(grad: Array, view: Op, args: tuple[Any, ...]) -> Array:
 
 @write_through.gradient("part")
 def _(grad: Array, view: Op, args: tuple[Any, ...]) -> Array:
-    return view.forward(np.asanyarray(grad, order="C"), *args)
+    return view.forward(packed(grad), *args)

@@ -4,8 +4,13 @@ import numpy as np
 
 from impl import backend
 from impl.backend import Array
+from impl.backend.faults import Fault
 from impl.backend.launching import launching
 from impl.ops.op import op
+
+_NO_PROBABILITY = Fault(
+    RuntimeError, "binary_cross_entropy takes inputs and targets between 0 and 1"
+)
 
 
 @op(extras=("slope",))
@@ -30,8 +35,8 @@ def _(grad: Array, slope: Array, out: Array | None = None) -> Array:
 @op()
 def binary_cross_entropy(p: Array, target: Array) -> Array:
     """The floors, here and in the gradient, are torch's."""
-    if not all(((each >= 0) & (each <= 1)).all() for each in (p, target)):
-        raise RuntimeError("binary_cross_entropy takes inputs and targets between 0 and 1")
+    for each in (p, target):
+        backend.of(each).require_within(each, 0, 1, _NO_PROBABILITY)
     return (target - 1) * np.maximum(np.log1p(-p), -100) - target * np.maximum(np.log(p), -100)
 
 

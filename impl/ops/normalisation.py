@@ -7,6 +7,7 @@ import numpy as np
 
 from impl import backend
 from impl.backend import Array
+from impl.backend.memory import packed
 from impl.ops.op import op, without_gradient
 
 # (2, channels): the mean and the variance
@@ -28,14 +29,14 @@ def standardise(
 @standardise.gradient("a")
 def _(grad: Array, a: Array, mean: Array, scale: Array, weight: Array | None) -> Array:
     factor = scale if weight is None else scale * weight
-    return backend.of(a).standardise_gradient(np.ascontiguousarray(grad), a, mean, scale, factor)
+    return backend.of(a).standardise_gradient(packed(grad), a, mean, scale, factor)
 
 
 @standardise.gradient("weight")
 def _(grad: Array, a: Array, mean: Array, scale: Array) -> Array:
-    return (backend.of(a).channel_sums(a, mean, np.ascontiguousarray(grad)) * scale).astype(a.dtype)
+    return (backend.of(a).channel_sums(a, mean, packed(grad)) * scale).astype(a.dtype)
 
 
 @standardise.gradient("bias")
 def _(grad: Array) -> Array:
-    return backend.of(grad).channel_sums(np.ascontiguousarray(grad), None, None).astype(grad.dtype)
+    return backend.of(grad).channel_sums(packed(grad), None, None).astype(grad.dtype)

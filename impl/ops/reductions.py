@@ -7,6 +7,7 @@ import numpy as np
 
 from impl.backend import Array
 from impl.backend.dispatch import Kernel
+from impl.backend.memory import as_array, packed
 from impl.ops.op import Shape, op, without_gradient
 
 
@@ -64,7 +65,7 @@ def _(grad: Array, a: Array, result: Array, dims: Shape) -> Array:
 def logsumexp(a: Array, dims: Shape, keepdim: bool) -> Array:
     peak = a.max(dims, keepdims=True) if a.size else sum_over(a, dims, True)
     peak = np.where(np.isinf(peak), 0, peak)
-    result = np.add(np.log(sum_over(np.exp(a - peak), dims, True)), peak, order="C")
+    result = packed(np.log(sum_over(np.exp(a - peak), dims, True)) + peak)
     return result if keepdim else result.squeeze(dims)
 
 
@@ -86,21 +87,21 @@ def _(grad: Array, dim: int) -> Array:
 def _argsort(a: Array, dim: int, descending: bool) -> Array:
     """Stable in both directions. NaN counts as the largest value."""
     if not descending:
-        return np.argsort(a, dim, stable=True)
-    return a.shape[dim] - 1 - np.flip(np.argsort(np.flip(a, dim), dim, stable=True), dim)
+        return np.argsort(a, dim, "stable")
+    return a.shape[dim] - 1 - np.flip(np.argsort(np.flip(a, dim), dim, "stable"), dim)
 
 
 def _argtop(a: Array, k: int, dim: int, largest: bool) -> Array:
     """Only the k are sorted."""
     first = a.shape[dim] - k if largest else 0
     order = np.argpartition(a, first if largest else k - 1, dim) if k else np.zeros_like(a, int)
-    top = order.take(range(first, first + k), dim)
+    top = order[(*[slice(None)] * dim, slice(first, first + k))]
     return np.take_along_axis(top, _argsort(np.take_along_axis(a, top, dim), dim, largest), dim)
 
 
 def _reduced(how: Kernel, a: Array, dims: Shape | int | None, keepdim: bool) -> Array:
     """Contiguous, as in torch, whatever the order of `a`'s memory."""
-    return np.asanyarray(how(a, dims, keepdims=keepdim), order="C")
+    return packed(how(a, dims, keepdims=keepdim))
 
 
 argsort = without_gradient("argsort", _argsort)
@@ -115,7 +116,7 @@ def sum_over(a: Array, dims: Shape, keepdim: bool) -> Array:
     """NumPy adds pairwise only along contiguous memory. Elsewhere float32 would not survive."""
     pairwise = a.flags.c_contiguous and min(dims, default=0) + len(dims) == a.ndim
     wide = a.dtype if pairwise and a.dtype != np.float16 else _accumulator(a)
-    sums = np.add.reduce(a, dims, wide, out=..., keepdims=keepdim)
+    sums = as_array(a.sum(dims, wide, keepdims=keepdim))
     return sums.astype(a.dtype, "C", copy=False)
 
 

@@ -1,14 +1,22 @@
-"""Kernels that draw random numbers. A replay calls them again, and so draws anew."""
+"""Kernels that draw random numbers. A replay calls them again, and so draws anew.
+
+All but dropout's are drawn on the host, so a seed gives the same ones on every device.
+"""
 
 from typing import Any
 
 import numpy as np
 
+from impl import backend
 from impl.backend import Array
+from impl.backend.faults import Fault
+from impl.backend.memory import device_of, moved, on_host, packed
+from impl.devices import device
 from impl.generator import Generator, stream
 from impl.ops.op import Shape
 
 Source = Generator | None
+_NO_PROBABILITY = Fault(RuntimeError, "bernoulli takes probabilities between 0 and 1")
 
 
 def uniform(shape: Shape, dtype: np.dtype[Any], source: Source) -> Array:
@@ -33,20 +41,18 @@ def permutation(shape: Shape, dtype: np.dtype[Any], source: Source) -> Array:
 
 
 def bernoulli(p: Array, source: Source) -> Array:
-    if not ((p >= 0) & (p <= 1)).all():
-        raise RuntimeError("bernoulli takes probabilities between 0 and 1")
-    return (stream(source).random(p.shape) < p).astype(p.dtype)
+    backend.of(p).require_within(p, 0, 1, _NO_PROBABILITY)
+    return (moved(stream(source).random(p.shape), device_of(p)) < p).astype(p.dtype)
 
 
-def dropout_mask(shape: Shape, dtype: np.dtype[Any], p: float) -> Array:
+def dropout_mask(shape: Shape, dtype: np.dtype[Any], p: float, place: device) -> Array:
     """0 with probability `p`, and otherwise the factor that keeps the mean."""
-    kept = stream(None).random(shape, np.float32) >= p
-    return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=dtype)
+    return backend.on(place).dropout_mask(shape, dtype, p, stream(None), place)
 
 
 def multinomial(weights: Array, count: int, replacement: bool, source: Source) -> Array:
     """`count` indices for each row of `weights`."""
-    rows = weights.reshape(-1, weights.shape[-1]).astype(np.float64)
+    rows = on_host(weights).reshape(-1, weights.shape[-1]).astype(np.float64)
     totals = rows.sum(1, keepdims=True)
     if not ((rows >= 0).all() and np.isfinite(totals).all() and totals.all()):
         raise RuntimeError("multinomial takes finite weights of 0 or more, with a sum above 0")
@@ -54,7 +60,7 @@ def multinomial(weights: Array, count: int, replacement: bool, source: Source) -
         drawn = np.array([stream(source).choice(len(p), count, p=p) for p in rows / totals], int)
     else:  # a race of exponential clocks, each running at its weight
         drawn = np.argsort(stream(source).standard_exponential(rows.shape) / rows, 1)[:, :count]
-    return np.ascontiguousarray(drawn).reshape(*weights.shape[:-1], count)
+    return moved(packed(drawn).reshape(*weights.shape[:-1], count), device_of(weights))
 
 
 def _floating(dtype: np.dtype[Any]) -> Any:

@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from impl import dtypes
 from impl.autograd.methods.inplace import begin
 from impl.autograd.mode import enable_grad
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend.dispatch import Array, capture, dispatch, require_eager
-from impl.backend.memory import aligned
+from impl.backend.memory import device_of, empty, moved
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -90,7 +92,7 @@ class Optimizer:
                 state = self.state[parameter] = {}
                 for name, value in saved["state"].get(number, {}).items():
                     is_buffer = isinstance(value, Tensor) and name != "step"
-                    state[name] = value.to(parameter.dtype) if is_buffer else value
+                    state[name] = value.to(parameter) if is_buffer else value
             group.update(saved_group)
 
     def __repr__(self) -> str:
@@ -119,12 +121,13 @@ class Optimizer:
 def buffer(state: State, name: str, like: Array) -> Array:
     """It starts as zeros. The loops check no bounds, and state may come from a file."""
     if (tensor := state.get(name)) is None:
-        tensor = state[name] = wrap(aligned(like.shape, like.dtype)).zero_()
+        tensor = state[name] = wrap(empty(like.shape, like.dtype, device_of(like))).zero_()
     array = tensor._array
     if array.shape != like.shape:
         raise ValueError("the optimiser's state does not have its parameter's shape")
-    if array.dtype != like.dtype or not array.flags.carray:
-        array = tensor._array = array.astype(like.dtype, "C")
+    is_fit = array.flags.carray if type(array) is np.ndarray else array.flags.c_contiguous
+    if not (is_fit and array.dtype == like.dtype and array.device == like.device):
+        array = tensor._array = moved(array, device_of(like)).astype(like.dtype, "C")
     return array
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from impl import Tensor, nn, optim
+from impl.devices import CPU, device
 
 
 def whole(name: str, value: Any, lowest: int = 1, otherwise: str = "") -> int:
@@ -34,12 +35,20 @@ def require_trainable(model: Any, optimizer: Any, schedule: Any, loss_fn: Any) -
             "the optimiser has a parameter that is not in the model, so it would not be kept in "
             "step. Make it a member of the model."
         )
+    device_of(model)
     if schedule is not None and getattr(schedule, "optimizer", None) is not optimizer:
         raise ValueError("schedule must be a learning-rate schedule of the same optimiser")
     if not callable(loss_fn) or isinstance(loss_fn, type):
         raise TypeError("loss_fn must be a function or a loss, such as nn.CrossEntropyLoss()")
     if (reduction := getattr(loss_fn, "reduction", "mean")) != "mean":
         raise ValueError(f'loss_fn must give a batch\'s mean, but its reduction is "{reduction}"')
+
+
+def device_of(model: nn.Module) -> device:
+    place, *others = dict.fromkeys(each.device for each in model.parameters()) or [CPU]
+    if others:
+        raise ValueError(f"the model must be on one device, but is on {place} and {others[0]}")
+    return place
 
 
 def norm_limit(value: Any) -> float | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,11 +13,13 @@ from impl.autograd.graph import Version
 from impl.autograd.methods.joining import cat
 from impl.autograd.mode import is_grad_enabled, no_grad
 from impl.autograd.tensor import Tensor
-from impl.backend import Array, dispatch
+from impl.backend import Array, dispatch, gpus
 from impl.creation import tensor
+from impl.devices import Device, device
 from impl.distributed.groups import Group, require_member, spans_hosts
 from impl.nn import Module
 from impl.parallel.reducer import Reducer, buckets
+from impl.serialization.states import placed
 
 _BUCKET_MB = 25
 _OVERLAPPED_BUCKET_MB = 4
@@ -32,8 +34,8 @@ class DistributedDataParallel(Module):
     def __init__(
         self,
         module: Module,
-        device_ids: Sequence[Any] | None = None,
-        output_device: Any = None,
+        device_ids: Sequence[Device] | None = None,
+        output_device: Device = None,
         dim: int = 0,
         broadcast_buffers: bool | None = None,
         init_sync: bool = True,
@@ -45,11 +47,8 @@ class DistributedDataParallel(Module):
         static_graph: bool = False,
         forward_sync_buffers: bool | None = None,
     ) -> None:
-        """`dim` concerns only `device_ids`, and gradients always lie in their buckets."""
-        if device_ids or output_device is not None:
-            raise ValueError(
-                "device_ids and output_device are for GPUs. Leave them out on the CPU."
-            )
+        """Gradients always lie in their buckets, and with one device nothing is cut along `dim`."""
+        self._inputs_go_to = _only_gpu(module, device_ids, output_device)
         if bucket_cap_mb is not None and not bucket_cap_mb >= 0:
             raise ValueError(f"bucket_cap_mb must be 0 or more, got {bucket_cap_mb}")
         self._named = dict(module.named_parameters())
@@ -60,7 +59,9 @@ class DistributedDataParallel(Module):
         self.find_unused_parameters = find_unused_parameters or static_graph
         self.require_backward_grad_sync = True
         # On one host the exchange is work for the same cores, and a second thread only adds to it.
-        self._overlap = spans_hosts(self.process_group)
+        # A GPU's exchange takes its turn in the queue, or else would stall it.
+        is_on_gpu = any(each.is_cuda for each in self._named.values())
+        self._overlap = spans_hosts(self.process_group) and not is_on_gpu
         default_mb = _OVERLAPPED_BUCKET_MB if self._overlap else _BUCKET_MB
         self._bucket_bytes = (default_mb if bucket_cap_mb is None else bucket_cap_mb) * 2**20
         self._reducer: Reducer | None = None
@@ -82,6 +83,8 @@ class DistributedDataParallel(Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._buffers_may_differ:
             self._sync_buffers()
+        if self._inputs_go_to:
+            args, kwargs = placed((args, kwargs), self._inputs_go_to)
         group = self.process_group
         is_shared_step = is_grad_enabled() and group.size() > 1
         if is_shared_step and self.require_backward_grad_sync and self._syncs_buffers:
@@ -150,14 +153,32 @@ def sync_buffers(module: Module, group: Group) -> None:
         joined = cat([each.flatten() for each in alike])
         dist.broadcast(joined, group=group, group_src=0)
         if dist.get_rank(group):
-            parts = joined.split([each.numel() for each in alike])
-            for each, values in zip(alike, parts, strict=True):
-                dispatch(_overwrite, each._array, values.view(each.shape)._array, each._version)
+            for each, values in zip(alike, shaped_like(alike, joined), strict=True):
+                dispatch(_overwrite, each._array, values._array, each._version)
+
+
+def shaped_like(tensors: Collection[Tensor], flat: Tensor) -> list[Tensor]:
+    """Views of a vector that has their elements side by side."""
+    parts = flat.split([each.numel() for each in tensors])
+    return [part.view(each.shape) for each, part in zip(tensors, parts, strict=True)]
+
+
+def _only_gpu(module: Module, device_ids: Sequence[Device] | None, output: Device) -> device | None:
+    """That the arguments name, if they do."""
+    if not device_ids and output is None:
+        return None
+    if len(device_ids or ()) != 1 or not all(each.is_cuda for each in module.parameters()):
+        raise ValueError("device_ids names the one GPU that the model is on. Move it there first.")
+    named = {gpus.resolved(each) for each in (*(device_ids or ()), output) if each is not None}
+    if len(places := named | {each.device for each in module.parameters()}) > 1:
+        listed = " and ".join(sorted(map(str, places)))
+        raise ValueError(f"device_ids, output_device and the model must agree, but have {listed}")
+    return places.pop()
 
 
 def _overwrite(buffer: Array, values: Array, version: Version) -> None:
-    """Only a real change counts, since a graph may have saved the buffer."""
-    if not np.array_equal(buffer, values):
+    """Only a real change counts, since a graph may have saved the buffer. A GPU is not asked."""
+    if not (isinstance(buffer, np.ndarray) and np.array_equal(buffer, values)):
         buffer[...] = values
         version.count += 1
 

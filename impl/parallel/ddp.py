@@ -9,6 +9,7 @@ from impl.data.samples import Samples
 from impl.parallel.data_parallel import DistributedDataParallel
 from impl.parallel.learner import Learner, Recipe, Setup
 from impl.parallel.local_step import LocalStep
+from impl.parallel.objective import Sums
 from impl.parallel.updates import update
 
 
@@ -31,7 +32,7 @@ class DDPLearner(Learner):
         self._local = LocalStep(replica, self.objective, setup.compile, finish)
         self.compiled = self._local.compiled
 
-    def train_step(self, samples: Samples, batch: Array) -> Array:
+    def train_step(self, samples: Samples, batch: Array) -> Sums:
         rows, weight = self._grid.share(batch)
         self.optimizer.zero_grad()
         return self._local.learn(self._take(samples, rows), weight)

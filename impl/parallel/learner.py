@@ -19,11 +19,13 @@ from impl.data.order import share
 from impl.data.samples import Batch, Samples, Tensors
 from impl.distributed.objects import all_gather_states
 from impl.generator import select_part
+from impl.parallel.arguments import device_of
 from impl.parallel.data_parallel import sync_buffers
 from impl.parallel.grid import Grid
 from impl.parallel.layout import Layout, Piece, join
-from impl.parallel.objective import Objective
+from impl.parallel.objective import Objective, Sums
 from impl.parallel.parts import Part
+from impl.serialization.states import placed
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,10 @@ class Setup:
 
 class Recipe(ABC):
     deviation: str | None = None  # why a step is not the one that a single process would take
-    splits_model = False  # so that no rank need have room for all of it
+    _splits_model = False  # so that no rank need have room for all of it
 
     @property
-    def fewest_workers(self) -> int:
+    def _fewest_workers(self) -> int:
         return 1
 
     def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:  # noqa: B027
@@ -66,6 +68,7 @@ class Learner(ABC):
         """`width` ranks share each replica."""
         self.model, self.optimizer, self.objective = setup.model, setup.optimizer, setup.objective
         self._max_grad_norm, self._grid = setup.max_grad_norm, Grid(width)
+        self.device = device_of(self.model)
         names: dict[Tensor, str] = {
             parameter: name for name, parameter in self.model.named_parameters()
         }
@@ -78,13 +81,13 @@ class Learner(ABC):
         self._is_copy = self._grid.replica > 0  # the first replica has all that this rank has
 
     @abstractmethod
-    def train_step(self, samples: Samples, batch: Array) -> Array:
+    def train_step(self, samples: Samples, batch: Array) -> Sums:
         """One optimiser step on the samples that `batch` indexes. Returns their sums.
 
         The optimiser's parameters keep `.grad` as the step used it.
         """
 
-    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Array]:
+    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Sums]:
         """How many samples this rank has scored, and their sums."""
         grid, objective = self._grid, self.objective
         sync_buffers(self.model, grid.column)  # the first replica is the one that is kept
@@ -105,7 +108,7 @@ class Learner(ABC):
     @impl.no_grad()
     def predict(self, *inputs: Tensor) -> Any:
         """The whole model's output, on every rank."""
-        return self._forward(*inputs)
+        return self._forward(*placed(inputs, self.device))
 
     def apply_gradients(self) -> None:
         """The optimiser's step alone, on the gradients that its parameters have."""
@@ -123,9 +126,9 @@ class Learner(ABC):
         return {"model": self.held, "optimizer": {"state": numbered}}
 
     def whole(self, state: Any, layout: Layout) -> Any:
-        """Joined from all the ranks' parts, on each of them."""
+        """Joined from all the ranks' parts, on the CPU of each of them."""
         if not self.is_split:
-            return state
+            return placed(state, "cpu")
         parts = all_gather_states(None if self._is_copy else ({0: state}, {0: layout}))
         return join(list(filter(None, parts)))[0]
 

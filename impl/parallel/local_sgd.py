@@ -11,6 +11,7 @@ import impl
 import impl.distributed as dist
 from impl import Tensor, nn, optim
 from impl.parallel.arguments import whole
+from impl.parallel.data_parallel import shaped_like
 from impl.parallel.strategy import Gradients, Strategy
 
 
@@ -54,9 +55,8 @@ class LocalSGD(Strategy):
             outer.step()
             weights = self.state["anchor"]
         parameters = self.parameters.values()
-        parts = weights.split([each.numel() for each in parameters])
-        for parameter, values in zip(parameters, parts, strict=True):
-            parameter.copy_(values.view(parameter.shape))
+        for parameter, values in zip(parameters, shaped_like(parameters, weights), strict=True):
+            parameter.copy_(values)
 
     def _weights(self) -> Tensor:
         return impl.cat([each.flatten() for each in self.parameters.values()])

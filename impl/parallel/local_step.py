@@ -6,11 +6,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from impl import Tensor, nn
-from impl.backend import Array
 from impl.compiler.compiled import QuietStep
 from impl.data.samples import Batch
-from impl.parallel.objective import LossFunction, Objective
-from impl.parallel.sync_batch_norm import samples_uncounted
+from impl.parallel.objective import LossFunction, Objective, Sums
+from impl.parallel.sync_batch_norm import counted
 
 
 class LocalStep:
@@ -34,7 +33,7 @@ class LocalStep:
         self.compiled = QuietStep(step) if compile else None
         self._step: Callable[..., Any] = self.compiled or step
 
-    def learn(self, batch: Batch, weight: float) -> Array:
+    def learn(self, batch: Batch, weight: float) -> Sums:
         """Backward starts from the mean loss times `weight`. Returns the sums of what counts."""
         result = self._step(weight, batch.rows, *batch.tensors)
         if not weight:
@@ -52,7 +51,7 @@ def _step(
     is_scored: bool,
 ) -> Any:
     *inputs, targets = tensors if rows is None else [each[rows] for each in tensors]
-    with nullcontext() if weight else samples_uncounted():
+    with nullcontext() if weight else counted.set_to(False):
         output = model(*inputs)
         loss = loss_fn(output, targets)
     (loss if weight == 1 else loss * weight).backward()

@@ -15,7 +15,8 @@ _MOST_DIMS = 15
 class Neighbours:
     """An activation's type and shape are sent only for the first micro-batch of its `kind`."""
 
-    def __init__(self, grid: Grid) -> None:
+    def __init__(self, grid: Grid, device: impl.device) -> None:
+        self._device = device
         self._row, place = grid.row, grid.place
         self.before = place - 1 if place else None
         self.after = place + 1 if place + 1 < grid.width else None
@@ -37,19 +38,19 @@ class Neighbours:
 
     def receive(self, kind: Hashable) -> Tensor:
         if kind not in self._expected:
-            form = self._from(self.before, [1 + _MOST_DIMS], impl.int64)
+            form = self._from(self.before, impl.empty(1 + _MOST_DIMS, dtype=impl.int64))
             self._expected[kind] = [each for each in form.tolist() if each >= 0]
         number, *shape = self._expected[kind]
-        return self._from(self.before, shape, _TYPES[number])
+        return self._from(self.before, impl.empty(shape, dtype=_TYPES[number], device=self._device))
 
     def send_gradient(self, gradient: Tensor) -> None:
         dist.send(gradient, group=self._row, group_dst=self.before)
 
     def receive_gradient(self, output: Tensor) -> Tensor:
-        return self._from(self.after, output.shape, output.dtype)
+        return self._from(self.after, impl.empty_like(output))
 
-    def _from(self, place: int | None, shape: Sequence[int], dtype: dtypes.dtype) -> Tensor:
-        dist.recv(values := impl.empty(shape, dtype=dtype), group=self._row, group_src=place)
+    def _from(self, place: int | None, values: Tensor) -> Tensor:
+        dist.recv(values, group=self._row, group_src=place)
         return values
 
 

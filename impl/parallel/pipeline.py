@@ -28,10 +28,11 @@ from impl.parallel.grid import require_fit
 from impl.parallel.layout import replace_parameter, retire
 from impl.parallel.learner import Learner, Recipe, Setup
 from impl.parallel.neighbours import Neighbours, forms_of
-from impl.parallel.objective import LossFunction
+from impl.parallel.objective import LossFunction, Sums
 from impl.parallel.reducer import Reducer
 from impl.parallel.stages import stages_of
 from impl.parallel.updates import update
+from impl.serialization.states import placed
 
 SCHEDULES = ("1f1b", "gpipe")
 
@@ -43,7 +44,7 @@ class Pipeline(Recipe):
     schedule: str = "1f1b"
     balance: Sequence[int] | None = None  # how many layers each stage has
 
-    splits_model = True
+    _splits_model = True
 
     def __post_init__(self) -> None:
         whole("micro_batches", self.micro_batches)
@@ -63,7 +64,7 @@ class Pipeline(Recipe):
                 )
 
     @property
-    def fewest_workers(self) -> int:
+    def _fewest_workers(self) -> int:
         return self._width(1)
 
     def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:
@@ -96,7 +97,7 @@ class _Stage(Learner):
                 trained, column, math.inf, allow_unused=setup.allow_unused, overlap=False
             )
         self._has_output = grid.place == width - 1
-        self._neighbours, self._micro_batches = Neighbours(grid), options.micro_batches
+        self._neighbours, self._micro_batches = Neighbours(grid, self.device), options.micro_batches
         self._is_scored = len(self.objective.names(training=True)) > 1
         self._eager: Callable[..., Any] = functools.partial(
             _passes,
@@ -110,7 +111,7 @@ class _Stage(Learner):
         self.compiled = QuietStep(self._eager) if setup.compile else None
         self._met: set[Any] = set()
 
-    def train_step(self, samples: Samples, batch: Array) -> Array:
+    def train_step(self, samples: Samples, batch: Array) -> Sums:
         grid = self._grid
         rows, weight = grid.share(batch)
         taken = self._take(samples, rows)
@@ -138,7 +139,8 @@ class _Stage(Learner):
 
     def predict(self, *inputs: Tensor) -> Any:
         output = super().predict(*inputs)
-        return all_gather_states(output if self._has_output else None)[self._grid.width - 1]
+        outputs = all_gather_states(output if self._has_output else None)
+        return placed(outputs[self._grid.width - 1], self.device)
 
     def _forward(self, *inputs: Tensor) -> Any:
         return _forward(self.model, self._neighbours, inputs)[1]

@@ -13,6 +13,7 @@ import numpy as np
 import impl
 import impl.distributed as dist
 from impl import Tensor
+from impl.autograd.tensor import wrap
 from impl.backend import Array
 from impl.parallel.arguments import whole
 from impl.parallel.strategy import Gradients, Strategy
@@ -29,16 +30,16 @@ class PowerSGD(Strategy):
 
     def reduce(self, gradients: Gradients) -> None:
         matrices = {
-            name: x.numpy().reshape(len(x), -1) for name, x in gradients.items() if self._gains(x)
+            name: x._array.reshape(len(x), -1) for name, x in gradients.items() if self._gains(x)
         }
-        others = [each.numpy() for name, each in gradients.items() if name not in matrices]
+        others = [each._array for name, each in gradients.items() if name not in matrices]
         # Each `m` is (rows, columns), its `p` (rows, rank), and its `q` (columns, rank).
         kept = [self._kept(name, each) for name, each in matrices.items()]
         for (m, _), gradient in zip(kept, matrices.values(), strict=True):
             m += gradient
         ps = [m @ q for m, q in kept]
         _average([*ps, *others])
-        ps = [np.linalg.qr(p).Q for p in ps]
+        ps = [np.linalg.qr(p)[0] for p in ps]
         qs = [(p.T @ m).T for (m, _), p in zip(kept, ps, strict=True)]
         _average(qs)
         for gradient, (m, last_q), p, q in zip(matrices.values(), kept, ps, qs, strict=True):
@@ -54,17 +55,19 @@ class PowerSGD(Strategy):
         """The residual, and the last `q`."""
         kept = self.state.setdefault(name, {})
         if not kept:
-            kept["residual"] = impl.from_numpy(np.zeros_like(matrix))
+            kept["residual"] = wrap(np.zeros_like(matrix))
         if "q" not in kept or kept["q"].shape[1] != self.rank:
-            same, dtype = impl.Generator().manual_seed(0), kept["residual"].dtype  # on every rank
-            kept["q"] = impl.randn(matrix.shape[1], self.rank, dtype=dtype, generator=same)
-        return kept["residual"].numpy(), kept["q"].numpy()
+            same = impl.Generator().manual_seed(0)  # on every rank
+            kept["q"] = (
+                kept["residual"].new_empty(matrix.shape[1], self.rank).normal_(generator=same)
+            )
+        return kept["residual"]._array, kept["q"]._array
 
 
 def _average(arrays: Sequence[Array]) -> None:
     """In place, by one all-reduce."""
     if arrays:
         joined = np.concatenate([each.ravel() for each in arrays])
-        dist.all_reduce(impl.from_numpy(joined), dist.ReduceOp.AVG)
+        dist.all_reduce(wrap(joined), dist.ReduceOp.AVG)
         for each in arrays:
             each[...], joined = joined[: each.size].reshape(each.shape), joined[each.size :]

@@ -3,10 +3,9 @@
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import impl.distributed as dist
-from impl import dtypes
 from impl.autograd import engine
 from impl.autograd.flat import FlatGradients
 from impl.autograd.graph import Leaf
@@ -40,8 +39,7 @@ class Reducer:
         # Backward reaches the last layers first.
         last_first = reversed(list(parameters.values()))
         self._buckets = [
-            FlatGradients(each, group._allocate(sum(map(Tensor.numel, each)), each[0]._array.dtype))
-            for each in buckets(last_first, bucket_bytes)
+            FlatGradients(each, room_for(each, group)) for each in buckets(last_first, bucket_bytes)
         ]
         self._expecting = self._early = False
         self._overlap = overlap
@@ -153,15 +151,22 @@ def require_all_used(leaves: Mapping[str, Leaf]) -> None:
         )
 
 
+def room_for(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> Array:
+    """A vector for all their elements. They have one type and one device."""
+    first = tensors[0]
+    return group._allocate(sum(map(Tensor.numel, tensors)), first._array.dtype, first.device)
+
+
 def buckets(tensors: Iterable[Tensor], limit_bytes: float) -> list[list[Tensor]]:
-    """Runs of one element type. A tensor over the limit is a bucket of its own."""
+    """Runs of one element type and device. A tensor over the limit is a bucket of its own."""
     full: list[list[Tensor]] = []
-    filling: defaultdict[dtypes.dtype, list[Tensor]] = defaultdict(list)
-    sizes: defaultdict[dtypes.dtype, int] = defaultdict(int)
+    filling: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
+    sizes: defaultdict[Hashable, int] = defaultdict(int)
     for each in tensors:
-        if filling[each.dtype] and sizes[each.dtype] + each._array.nbytes > limit_bytes:
-            full.append(filling.pop(each.dtype))
-            del sizes[each.dtype]
-        filling[each.dtype].append(each)
-        sizes[each.dtype] += each._array.nbytes
+        kind = each.dtype, each.device
+        if filling[kind] and sizes[kind] + each._array.nbytes > limit_bytes:
+            full.append(filling.pop(kind))
+            del sizes[kind]
+        filling[kind].append(each)
+        sizes[kind] += each._array.nbytes
     return [*full, *filling.values()]

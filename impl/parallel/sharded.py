@@ -21,6 +21,7 @@ from impl.parallel.ddp import DDPLearner
 from impl.parallel.layout import Piece, replace_parameter
 from impl.parallel.learner import Learner, Recipe, Setup
 from impl.parallel.local_step import LocalStep
+from impl.parallel.objective import Sums
 from impl.parallel.parts import Part
 from impl.parallel.reducer import require_all_used
 from impl.parallel.updates import clip
@@ -66,7 +67,7 @@ class _ShardedLearner(Learner):
         self._local = LocalStep(self.model, self.objective, setup.compile)
         self.compiled = self._local.compiled
 
-    def train_step(self, samples: Samples, batch: Array) -> Array:
+    def train_step(self, samples: Samples, batch: Array) -> Sums:
         rows, weight = self._grid.share(batch)
         self._drop_gradients()
         if self._has_buffers:

@@ -14,6 +14,7 @@ import impl
 from impl import Tensor, dtypes, nn, optim
 from impl.autograd.tensor import wrap
 from impl.backend import Array
+from impl.backend.memory import moved, on_host
 from impl.data.order import share
 from impl.data.samples import Samples
 from impl.distributed.ordered import sum_in_order
@@ -21,6 +22,7 @@ from impl.generator import select_part
 from impl.parallel.data_parallel import sync_buffers
 from impl.parallel.learner import Learner, Recipe, Setup
 from impl.parallel.local_step import LocalStep
+from impl.parallel.objective import Sums
 from impl.parallel.sync_batch_norm import SyncBatchNorm
 from impl.parallel.updates import update
 
@@ -53,13 +55,15 @@ class _ShardsLearner(Learner):
         widest = functools.reduce(np.promote_types, (x._array.dtype for x in self._parameters))
         self._dtype = dtypes.of(widest)
 
-    def train_step(self, samples: Samples, batch: Array) -> Array:
+    def train_step(self, samples: Samples, batch: Array) -> Sums:
         shards = range(min(self._shards, len(batch)))  # the others are empty
         ranks = range(self._grid.replicas)
         by_rank = [shards[share(len(shards), rank, len(ranks))] for rank in ranks]
         mine, sums = by_rank[self._grid.replica], self.objective.zeros(training=True)
         buffers = [each.clone() for each in self.model.buffers()] if self._has_buffers else []
-        rows = impl.empty(len(mine), self._size + len(self._spans), dtype=self._dtype)
+        rows = impl.empty(
+            len(mine), self._size + len(self._spans), dtype=self._dtype, device=self.device
+        )
         for shard in reversed(mine):  # the first one's buffers are kept, as rank 0's are in DDP
             if buffers:
                 self._set_buffers(buffers)
@@ -86,11 +90,11 @@ class _ShardsLearner(Learner):
         grads = [each._as_leaf().grad for each in self._parameters]  # `.grad` would copy them
         for span, grad in zip(self._spans, grads, strict=True):
             row[span] = 0 if grad is None else grad.reshape(-1)
-        row[self._size :] = [grad is not None for grad in grads]
+        row[self._size :] = moved(np.array([grad is not None for grad in grads]), self.device)
 
     def _adopt_gradients(self, total: Array) -> None:
         for parameter, span, count in zip(
-            self._parameters, self._spans, total[self._size :], strict=True
+            self._parameters, self._spans, on_host(total[self._size :]), strict=True
         ):
             grad = total[span].reshape(parameter.shape).astype(parameter._array.dtype, copy=False)
             parameter.grad = wrap(grad) if count else None

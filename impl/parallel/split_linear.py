@@ -4,8 +4,6 @@ What goes in or comes out is either the same on every rank, or cut along its las
 ops lead from one form to the other, and the gradient of each is the opposite one.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,17 +21,8 @@ from impl.parallel.layout import Piece
 
 T = TypeVar("T")
 
-_in_step = Mode("whether a split layer's ranks run the same code", False)
-
-
-@contextmanager
-def weights_whole() -> Iterator[None]:
-    """A group's ranks run the block alike, so code that reads a weight can be given all of it."""
-    outer, _in_step.value = _in_step.value, True
-    try:
-        yield
-    finally:
-        _in_step.value = outer
+# While a group's ranks run the same code, whatever reads a weight can be given all of it.
+in_step = Mode("whether a split layer's ranks run the same code", False)
 
 
 class _SplitLinear(nn.Linear):
@@ -61,7 +50,7 @@ class _SplitLinear(nn.Linear):
         return [(name, self._as_read(name, x)) for name, x in super()._members_of_kind(kind)]
 
     def _as_read(self, name: str, own: Any) -> Any:
-        if not (_in_step.value and (piece := self._pieces.get(name))):
+        if not (in_step.value and (piece := self._pieces.get(name))):
             return own
         dim = piece.dim or 0
         return apply(_gathered, own.transpose(dim, -1), piece.shape[dim], self._group).transpose(
@@ -99,13 +88,14 @@ class RowLinear(_SplitLinear):
 
 
 def _sum(x: Array, group: Group) -> Array:
-    total = np.array(x, order="C")
+    total = x.copy()
     dist.all_reduce(wrap(total), group=group)
     return total
 
 
 def _gather(x: Array, width: int, group: Group) -> Array:
-    whole, ranks = np.empty((*x.shape[:-1], width), x.dtype), dist.get_world_size(group)
+    whole = np.empty_like(x, order="C", shape=(*x.shape[:-1], width))
+    ranks = dist.get_world_size(group)
     shares = [wrap(whole[..., share(width, rank, ranks)]) for rank in range(ranks)]
     dist.all_gather(shares, wrap(x), group)
     return whole

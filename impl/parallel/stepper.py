@@ -17,6 +17,7 @@ from impl.parallel.catalogue import recipe_for
 from impl.parallel.learner import Recipe, Setup, start
 from impl.parallel.objective import LossFunction, Objective
 from impl.parallel.parts import Part, assemble, deal, suited_to
+from impl.serialization.states import placed
 
 
 class Stepper:
@@ -54,9 +55,9 @@ class Stepper:
             raise RuntimeError(
                 "add, freeze or thaw parameters before the Stepper is made, not after"
             )
-        samples = Tensors(*(each.detach().contiguous() for each in batch))
+        samples = Tensors(*(each.detach().contiguous() for each in batch)).to(self._learner.device)
         with self._own_stream():
-            (mine,) = self._learner.train_step(samples, np.arange(len(samples)))
+            (mine,) = self._learner.train_step(samples, np.arange(len(samples))).read()
         self._steps += 1
         dist.all_reduce(total := impl.tensor(mine, dtype=impl.float64))
         return total.item() / len(samples)
@@ -70,10 +71,10 @@ class Stepper:
         """The whole gradients that the last step used, by the parameter's name."""
         grads = {name: each.grad for name, each in self._learner.trained.items()}
         mine = {name: grad.clone() for name, grad in grads.items() if grad is not None}
-        return self._learner.whole(mine, self._learner.updated)
+        return placed(self._learner.whole(mine, self._learner.updated), self._learner.device)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of the whole model's, as the plain model would give it."""
+        """A copy of the whole model's, as the plain model would give it on the CPU."""
         return self._assembled({"state": {}})["model"]
 
     def checkpoint(self) -> dict[str, Any]:
@@ -91,7 +92,7 @@ class Stepper:
         ):
             raise ValueError(f"the checkpoint's optimizer is {saved}, but this one is {kind}")
         layouts = [learner.layout] * dist.get_world_size()  # only this rank's part is used
-        mine = deal(suited_to(self._recipe, checkpoint), layouts)[dist.get_rank()]
+        mine = deal(suited_to(self._recipe, placed(checkpoint, "cpu")), layouts)[dist.get_rank()]
         learner.model.load_state_dict(mine["model"])
         learner.optimizer.load_state_dict(mine["optimizer"])
         learner.adopt(mine["strategy"])

@@ -18,9 +18,11 @@ from impl.distributed.objects import all_gather_states
 from impl.parallel.arguments import require_one_type
 from impl.parallel.learner import Learner, Recipe, Setup
 from impl.parallel.local_step import LocalStep
+from impl.parallel.objective import Sums
 from impl.parallel.parts import Part, mean
+from impl.parallel.reducer import room_for
 from impl.parallel.updates import clip
-from impl.serialization.states import require_saveable
+from impl.serialization.states import placed, require_saveable
 
 
 class Gradients(Mapping[str, Tensor]):
@@ -88,16 +90,15 @@ class _HookedLearner(Learner):
         self._original, self._named = strategy, named
         self.adopt(None)
         parameters = list(named.values())
-        size, dtype = sum(map(Tensor.numel, parameters)), parameters[0]._array.dtype
         self._flat = FlatGradients(
-            parameters, require_member("Strategy", None)._allocate(size, dtype)
+            parameters, room_for(parameters, require_member("Strategy", None))
         )
         views = dict(zip(named, map(wrap, self._flat.places), strict=True))
         self._gradients = Gradients(wrap(self._flat.flat), views)
         self._local = LocalStep(self.model, self.objective, setup.compile)
         self.compiled = self._local.compiled
 
-    def train_step(self, samples: Samples, batch: Array) -> Array:
+    def train_step(self, samples: Samples, batch: Array) -> Sums:
         rows, weight = self._grid.share(batch)
         self._drop_gradients()
         sums = self._local.learn(samples.take(rows), weight)
@@ -111,7 +112,7 @@ class _HookedLearner(Learner):
             self._strategy.step(self.optimizer)
         return sums
 
-    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Array]:
+    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Sums]:
         with self._as_saved():
             return super().evaluate(samples, batch_size)
 
@@ -139,7 +140,7 @@ class _HookedLearner(Learner):
         # Where replicas differ, the state may hold weights that would undo a change to the model.
         is_stale = own and strategy.replicas_differ and own["is_model_changed"]
         if own and own["trained"] == list(self._named) and not is_stale:
-            strategy.state = copy.deepcopy(own["state"])
+            strategy.state = placed(copy.deepcopy(own["state"]), self.device)
 
     def _own_tensors(self) -> dict[str, Tensor]:
         """Those of the model's state that ranks need not agree on."""
@@ -163,7 +164,7 @@ class _HookedLearner(Learner):
     def _require_same_weights(self) -> None:
         """Or a checkpoint, which has only the first rank's, would lose the others'."""
         weights = self._strategy.parameters.values()
-        sums = [zlib.crc32(each.detach().contiguous().numpy().data) for each in weights]
+        sums = [zlib.crc32(each.detach().cpu().contiguous().numpy().data) for each in weights]
         if any(each != sums for each in all_gather_states(sums)):
             raise RuntimeError(
                 f"{type(self._strategy).__name__} has left the ranks with different weights. "

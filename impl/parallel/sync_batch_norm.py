@@ -1,8 +1,6 @@
 """Batch normalisation with the statistics of all ranks' samples together."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import impl
@@ -18,17 +16,8 @@ from impl.nn.module import Module
 from impl.nn.normalisation import _affine, _BatchNorm, _require_channels, _track
 from impl.ops import normalisation
 
-_counted = Mode("whether this rank's samples count", True)
-
-
-@contextmanager
-def samples_uncounted() -> Iterator[None]:
-    """For a rank that has only a stand-in for a batch: it stays out of the statistics."""
-    _counted.value = False
-    try:
-        yield
-    finally:
-        _counted.value = True
+# Off on a rank that has only a stand-in for a batch, which then stays out of the statistics.
+counted = Mode("whether this rank's samples count", True)
 
 
 class SyncBatchNorm(_BatchNorm):
@@ -70,7 +59,7 @@ class SyncBatchNorm(_BatchNorm):
             return super()._normalise(input, mean, variance, momentum)
         shape = _require_channels(input, mean, variance, self.weight, self.bias)
         values = input.contiguous().view(shape[0], shape[1], math.prod(shape[2:]))
-        local = shape[0] * values.shape[2] * _counted.value
+        local = shape[0] * values.shape[2] * counted.value
         batch_mean, batch_variance, count = _moments(values, local, group)
         if local < 2 and count[0].item() < 2:
             raise ValueError("SyncBatchNorm needs more than 1 value per channel, over all ranks")
@@ -83,7 +72,7 @@ class SyncBatchNorm(_BatchNorm):
 @impl.no_grad()
 def _moments(values: Tensor, count: int, group: Group) -> tuple[Tensor, Tensor, Tensor]:
     """Per channel, over all ranks. Sums of squares would cancel where a mean is large."""
-    mine = impl.zeros(3, values.shape[1], dtype=impl.float64)
+    mine = values.new_zeros(3, values.shape[1], dtype=impl.float64)
     if count:
         mine[:2], mine[2] = apply(normalisation.moments, values), count
     means, variances, counts = _from_all(mine, group).unbind(1)
@@ -114,6 +103,6 @@ class _Standardise(Function):
 
 def _from_all(mine: Tensor, group: Group) -> Tensor:
     """Stacked by rank. It is no all-reduce, so the ledger keeps it apart from the gradients."""
-    everyone = impl.empty(dist.get_world_size(group), *mine.shape, dtype=mine.dtype)
+    everyone = mine.new_empty(dist.get_world_size(group), *mine.shape)
     dist.all_gather(everyone.unbind(), mine, group)
     return everyone

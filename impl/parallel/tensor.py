@@ -20,7 +20,8 @@ from impl.parallel.ddp import DDPLearner
 from impl.parallel.grid import require_fit
 from impl.parallel.layout import replace_parameter, retire
 from impl.parallel.learner import Learner, Recipe, Setup
-from impl.parallel.split_linear import ColumnLinear, RowLinear, weights_whole
+from impl.parallel.objective import Sums
+from impl.parallel.split_linear import ColumnLinear, RowLinear, in_step
 from impl.parallel.sync_batch_norm import SyncBatchNorm
 
 # These give a slice of their output from that slice of their input. Dropout would repeat its mask.
@@ -31,14 +32,14 @@ _ELEMENTWISE = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn
 class TensorParallel(Recipe):
     parts: int | None = None  # None for as many as there are workers
 
-    splits_model = True
+    _splits_model = True
 
     def __post_init__(self) -> None:
         if self.parts is not None:
             whole("parts", self.parts)
 
     @property
-    def fewest_workers(self) -> int:
+    def _fewest_workers(self) -> int:
         return self.parts or 1
 
     def check(self, model: nn.Module, optimizer: optim.Optimizer, workers: int) -> None:
@@ -56,19 +57,19 @@ class TensorParallel(Recipe):
 
 
 class _TensorLearner(DDPLearner):
-    def train_step(self, samples: Samples, batch: Array) -> Array:
+    def train_step(self, samples: Samples, batch: Array) -> Sums:
         select_part(self._grid.replica)  # its ranks must draw the same masks
-        with weights_whole():
+        with in_step.set_to(True):
             sums = super().train_step(samples, batch)
         return self.objective.zeros(training=True) if self._grid.place else sums
 
-    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Array]:
-        with weights_whole():
+    def evaluate(self, samples: Samples, batch_size: int) -> tuple[int, Sums]:
+        with in_step.set_to(True):
             scored, sums = super().evaluate(samples, batch_size)
         return (0, self.objective.zeros(training=False)) if self._grid.place else (scored, sums)
 
     def predict(self, *inputs: Tensor) -> Any:
-        with weights_whole():
+        with in_step.set_to(True):
             return super().predict(*inputs)
 
     def _split(self) -> Collection[Tensor]:

@@ -11,6 +11,7 @@ import numpy as np
 
 import impl
 import impl.distributed as dist
+from impl.autograd.tensor import wrap
 from impl.backend import Array
 from impl.parallel.strategy import Gradients, Strategy
 
@@ -30,17 +31,17 @@ class TopK(Strategy):
     def reduce(self, gradients: Gradients) -> None:
         if "residual" not in self.state:
             self.state["residual"] = impl.zeros_like(gradients.flat)
-        residual, total = self.state["residual"].numpy(), gradients.flat.numpy()
+        residual, total = self.state["residual"]._array, gradients.flat._array
         residual += total
         k = math.ceil(self.ratio * len(residual))
         places = _largest(np.abs(residual), k).astype(np.int32)
         message = np.concatenate([places, residual[places].view(np.int32)])  # one, for latency
         residual[places] = 0
 
-        messages = impl.empty(dist.get_world_size(), len(message), dtype=impl.int32)
-        dist.all_gather(messages.unbind(), impl.from_numpy(message))
+        messages = wrap(message).new_empty(dist.get_world_size(), len(message))
+        dist.all_gather(messages.unbind(), wrap(message))
         total[:] = 0
-        for each in messages.numpy():
+        for each in messages._array:
             total[each[:k]] += each[k:].view(total.dtype) / len(messages)
 
 
@@ -50,5 +51,5 @@ def _largest(sizes: Array, k: int) -> Array:
     threshold = sample[max(0, len(sample) - 2 * k // _STRIDE - 8)]
     places = np.flatnonzero(~(sizes < threshold))  # with any NaN, which must spread
     if len(places) < k:
-        places = np.arange(len(sizes))
+        places = np.flatnonzero(np.ones_like(sizes))
     return places[np.argpartition(sizes[places], -k)[-k:]]

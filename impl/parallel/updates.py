@@ -36,7 +36,7 @@ def clip(
         clip_grad_norm_(parameters, max_norm)
         return
     own = set(spread)
-    total = _squares(each for each in parameters if each in own)
+    total = _squares(each for each in parameters if each in own).to(parameters[0].device)
     dist.all_reduce(total, group=group)
     total = total + _squares(each for each in parameters if each not in own)
     scale_down(gradients_of(parameters), total.sqrt(), max_norm)

@@ -4,6 +4,7 @@ A `state_dict` is stored under its own names. Anything else, such as a dict of s
 epoch, also gets its structure as JSON in the metadata, with each tensor named by its path.
 """
 
+import copy
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from impl.autograd.tensor import Tensor
-from impl.devices import Device, require_available
+from impl.backend import gpus
+from impl.devices import Device
 from impl.serialization import container
 from impl.serialization.container import Content, DamagedFileError, File
 
@@ -25,9 +27,22 @@ def save(obj: Any, f: File) -> None:
 
 
 def load(f: File, map_location: Device = None, *, weights_only: bool = True) -> Any:
-    """Read a safetensors file, ours or another program's. It holds only data, whatever the flag."""
-    require_available(map_location)
-    return nested(f, container.read(f))
+    """Read a safetensors file, ours or another program's. It holds only data, whatever the flag.
+
+    A file names no device, so its tensors arrive on the CPU unless `map_location` says otherwise.
+    """
+    place, (tensors, notes) = gpus.resolved(map_location), container.read(f)
+    return nested(f, Content({name: x.to(place) for name, x in tensors.items()}, notes))
+
+
+def placed(obj: Any, place: Device) -> Any:
+    """Nested values, with their tensors on that device. Those already there are not copied."""
+    if isinstance(obj, dict):
+        (result := copy.copy(obj)).update({key: placed(x, place) for key, x in obj.items()})
+        return result
+    if isinstance(obj, list | tuple):
+        return getattr(obj, "_make", type(obj))([placed(each, place) for each in obj])
+    return obj.to(place) if isinstance(obj, Tensor) else obj
 
 
 def require_saveable(obj: Any, name: str) -> None:

@@ -8,6 +8,7 @@ from impl.distributed.launcher.watch import ByRank
 from impl.parallel.layout import Layout
 from impl.parallel.learner import Learner
 from impl.parallel.parts import deal
+from impl.serialization.states import placed
 from impl.train.state import TrainState
 
 
@@ -27,7 +28,7 @@ def fetch(job: Job, learner: Learner, state: TrainState) -> None:
 
 def hand_in(job: Job, learner: Learner, state: TrainState) -> Any:
     """Returns the driver's answer."""
-    return job.ask(learner.part(state.view()))
+    return job.ask(placed(learner.part(state.view()), "cpu"))
 
 
 def answer(requests: Sequence[Request], whole: Mapping[str, Any]) -> ByRank:

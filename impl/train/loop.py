@@ -11,6 +11,7 @@ from impl.data.order import batches, epoch_order
 from impl.data.samples import Samples
 from impl.generator import select_stream
 from impl.parallel.learner import Learner
+from impl.parallel.objective import Sums
 from impl.train.state import EpochResult, TrainState
 from impl.train.tally import Meter, Tally
 
@@ -33,14 +34,14 @@ class Course:
 
 def warm_up(learner: Learner, train: Samples, batch_size: int) -> None:
     """Load the kernels and record a step of each size. Load a state afterwards: these are steps."""
-    every = batches(epoch_order(len(train), 0, 0), batch_size)
+    every = batches(train.at_hand(epoch_order(len(train), 0, 0)), batch_size)
     learner.model.train()
     select_stream(0, dist.get_rank())
     for batch in (every[0], every[-1]) * _WARM_UP_STEPS:
         learner.train_step(train, batch)
 
 
-def step(learner: Learner, state: TrainState, train: Samples, batch: Array) -> Array:
+def step(learner: Learner, state: TrainState, train: Samples, batch: Array) -> Sums:
     """Returns this rank's part of the batch's sums."""
     select_stream(state.seed, state.epoch, state.step, dist.get_rank())
     sums = learner.train_step(train, batch)
@@ -54,7 +55,7 @@ def step(learner: Learner, state: TrainState, train: Samples, batch: Array) -> A
 def evaluate(learner: Learner, state: TrainState, samples: Samples, batch_size: int) -> Tally:
     state.model.eval()
     select_stream(state.seed, state.epoch, state.step, dist.get_rank())
-    meter = Meter()
+    meter = Meter(learner.device)
     scored, sums = learner.evaluate(samples, batch_size)
     return meter.stop(scored, learner.objective.names(training=False), sums)
 
@@ -75,10 +76,10 @@ def fit(
         state.order, state.step, state.tally = order, 0, Tally()
     while state.epoch < course.epochs:
         rows = epoch_order(count, state.seed, state.epoch) if course.shuffle else np.arange(count)
-        remaining = batches(rows[state.tally.samples :], course.batch_size)
+        remaining = batches(train.at_hand(rows[state.tally.samples :]), course.batch_size)
         for stretch in _stretches(remaining, state.steps, course.pauses):
             state.model.train()
-            meter, sums = Meter(), objective.zeros(training=True)
+            meter, sums = Meter(learner.device), objective.zeros(training=True)
             for batch in stretch:
                 sums += step(learner, state, train, batch)
             samples = 0 if dist.get_rank() else sum(map(len, stretch))

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 import impl
 import impl.distributed as dist
+from impl.backend import travel
 from impl.data.samples import Samples
 from impl.distributed.launcher.job import Job
 from impl.distributed.launcher.packing import Abridged
@@ -38,13 +39,17 @@ class Kit:
     link: dist.Link | None
     threads: int
     compile: bool
+    device: impl.device  # of the driver's model
 
     def hollow(self) -> Abridged:
         """It arrives with zeros, which take up no memory, where a rank will fetch its own part."""
         state = replace(self.state, strategy=None)
         kept = [x for each in state.optimizer.state.values() for x in each.values()]
         tensors = [x for x in (*state.model.state_dict().values(), *kept) if impl.is_tensor(x)]
-        zeros = {id(x._array): (np.zeros, (x._array.shape, x._array.dtype)) for x in tensors}
+        zeros = [
+            (travel.outgoing(x._array), (np.zeros, (x._array.shape, x._array.dtype)))
+            for x in tensors
+        ]
         return Abridged(replace(self, state=state), zeros)
 
 
@@ -69,6 +74,7 @@ def train(
     state = kit.state
     with _learner(job, kit) as learner:
         handover.fetch(job, learner, state)
+        data, validation = data.to(learner.device), validation and validation.to(learner.device)
         finer = replace(course, pauses=(*course.pauses, interval))
         for tally in loop.fit(learner, state, data, validation, finer):
             since += tally
@@ -93,7 +99,7 @@ def train(
 def evaluate(job: Job, kit: Kit, data: Samples, batch_size: int) -> Tally:
     with _learner(job, kit) as learner:
         learner.model.load_state_dict(job.ask(handover.Request(learner.layout))["model"])
-        return loop.evaluate(learner, kit.state, data, batch_size)
+        return loop.evaluate(learner, kit.state, data.to(learner.device), batch_size)
 
 
 @contextmanager
@@ -101,6 +107,10 @@ def _learner(job: Job, kit: Kit) -> Iterator[Learner]:
     if not job.plan.threaded:
         gc.collect()  # the last job's model, which lies in cycles
     model, optimizer = kit.state.model, kit.state.optimizer
+    if kit.device.type == "cuda":
+        if job.world_size == 1 and job.plan.threaded:  # it may be the caller's own model
+            impl.cuda.set_device(kit.device)
+        model.cuda()
     setup = Setup(
         model, optimizer, kit.objective, kit.max_grad_norm, kit.compile, allow_unused=True
     )

@@ -10,6 +10,7 @@ from typing import Any, Self
 from impl import nn, optim
 from impl.parallel.learner import Recipe
 from impl.parallel.parts import suited_to
+from impl.serialization.states import placed
 from impl.train.tally import Tally
 
 PLACE = ("seed", "epoch", "step", "steps", "order")
@@ -61,14 +62,14 @@ class TrainState:
     strategy: list[dict[str, Any]] | None = None  # each rank's own. Only the driver has this.
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, which training does not change."""
+        """A copy on the CPU, which training does not change."""
         return copy.deepcopy(self.view()) | {"strategy": self.strategy}
 
     def view(self) -> dict[str, Any]:
-        """What a rank has of that, in the memory that it trains in."""
+        """What a rank has of that, in the memory that it trains in if that is the CPU's."""
         return {
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
+            "model": placed(self.model.state_dict(), "cpu"),
+            "optimizer": placed(self.optimizer.state_dict(), "cpu"),
             "schedule": self.schedule and self.schedule.state_dict(),
             **{name: getattr(self, name) for name in PLACE},
             "kinds": self._kinds(),

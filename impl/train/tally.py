@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import impl
 import impl.distributed as dist
-from impl.backend import Array
+from impl.parallel.objective import Sums
 
 
 @dataclass(frozen=True)
@@ -33,17 +33,20 @@ class Tally:
 class Meter:
     """Runs from when it is made. Every rank makes one, and all stop it together."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: impl.device) -> None:
+        self._device = device
+        self._await_device()
         dist.barrier()
         self._before, self._started = dist.ledger(), time.perf_counter()
 
-    def stop(self, samples: int, names: Sequence[str], sums: Array) -> Tally:
+    def stop(self, samples: int, names: Sequence[str], sums: Sums) -> Tally:
         """Takes this rank's part of the samples and their sums."""
+        self._await_device()
         seconds = time.perf_counter() - self._started
         spent = {kind: total - self._before[kind] for kind, total in dist.ledger().items()}
         traffic = sum(spent.values(), dist.Traffic())
         mine = [samples, seconds, traffic.seconds, spent["all_reduce"].payload_bytes]
-        own = impl.tensor([*mine, traffic.sent_bytes, *sums], dtype=impl.float64)
+        own = impl.tensor([*mine, traffic.sent_bytes, *sums.read()], dtype=impl.float64)
         table = own.new_empty(dist.get_world_size(), len(own))
         dist.all_gather(table.unbind(), own)
         counts, times, waits, payloads, sent, *parts = table.numpy().T
@@ -56,3 +59,7 @@ class Meter:
             int(payloads.max()),
             int(sent.sum()),
         )
+
+    def _await_device(self) -> None:
+        if self._device.type == "cuda":
+            impl.cuda.synchronize(self._device)

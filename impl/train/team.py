@@ -10,7 +10,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from impl import cuda
 from impl.data.samples import Samples
+from impl.devices import device
 from impl.distributed.errors import DistributedError, RankError, UnsendableError
 from impl.distributed.launcher import connecting
 from impl.distributed.launcher.packing import PackingError, copies, pack
@@ -55,10 +57,12 @@ class Team:
         closer = threading.Thread(target=self._cleanup.close)
         weakref.finalize(self, closer.start).atexit = False
 
-    def natural_size(self, threads: int) -> int:
+    def natural_size(self, threads: int, place: device) -> int:
         """A cluster's owner has sized it already. On this machine, some cores are left free."""
         if self.client:
             return max(1, len(self.client.nthreads()))
+        if place.type == "cuda":
+            return cuda.device_count()
         from dask.system import cpu_count  # within affinity and cgroup limits
 
         return max(1, int(cpu_count() * _SHARE_OF_CORES) // threads)

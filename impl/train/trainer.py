@@ -24,12 +24,13 @@ from impl.distributed.spawning import check_connection
 from impl.files import held
 from impl.generator import own_stream
 from impl.optim.lr_scheduler import LRScheduler
-from impl.parallel.arguments import norm_limit, require_trainable, whole
+from impl.parallel.arguments import device_of, norm_limit, require_trainable, whole
 from impl.parallel.catalogue import recipe_for
 from impl.parallel.ddp import DDP
 from impl.parallel.learner import Recipe
 from impl.parallel.objective import LossFunction, Objective
 from impl.serialization.container import File
+from impl.serialization.states import placed
 from impl.train import handover, ranks, recovery
 from impl.train.callbacks import Callback
 from impl.train.checkpoints import Checkpoints
@@ -169,8 +170,8 @@ class Trainer:
     def evaluate(self, data: Any, batch_size: int = 256) -> dict[str, float]:
         """The mean loss and metrics, with each sample scored once."""
         samples, args = self._samples("data", data), (whole("batch_size", batch_size),)
-        kit, weights = self._kit(samples), {"model": self.model.state_dict()}
-        if self._fit or not kit.recipe.splits_model:
+        kit, weights = self._kit(samples), {"model": placed(self.model.state_dict(), "cpu")}
+        if self._fit or not kit.recipe._splits_model:
             kit = replace(kit, recipe=DDP())
         supervisor = Supervisor(on_question=lambda requests: handover.answer(requests, weights))
         task = Task(ranks.evaluate, kit, {"scored": samples}, args, supervisor)
@@ -320,7 +321,7 @@ class Trainer:
         if self._wanted != "auto":
             return self._wanted
         fed = batch_size and max(1, batch_size // _SAMPLES_PER_RANK)
-        limits = self._team.natural_size(self._threads), fed, self._shards
+        limits = self._team.natural_size(self._threads, device_of(self.model)), fed, self._shards
         return self._fitting(min(filter(None, limits)))
 
     def _checked(self, workers: Any) -> Workers:
@@ -333,7 +334,7 @@ class Trainer:
 
     def _fitting(self, most: int) -> int:
         """The most workers up to that which suit the strategy, or else the fewest that it needs."""
-        fewest = self._recipe.fewest_workers
+        fewest = self._recipe._fewest_workers
         for count in range(most - most % fewest, fewest, -fewest):
             with suppress(ValueError):
                 self._recipe.check(self.model, self.optimizer, count)
@@ -358,6 +359,7 @@ class Trainer:
             self._link,
             self._threads,
             self._compile,
+            device_of(self.model),
         )
 
     def _warn(self, text: str, kind: type[Warning] = RuntimeWarning) -> None:

@@ -31,7 +31,8 @@ def sweep(workers, read, tmp_path):
     def sweep(*overrides, fresh=False):
         experiment, folder = read(SMALL, *overrides), tmp_path / "out"
         workers.datasets.update(experiment.datasets)
-        groups, environment = plan(experiment), describe_environment(experiment)
+        offers = workers.offers_for(experiment.cells)
+        groups, environment = plan(experiment), describe_environment(experiment, offers=offers)
         progress = Progress(Console(file=io.StringIO()), [run for each in groups for run in each])
         with claimed(folder):
             writer = ResultsWriter(folder, experiment, environment, "test", fresh=fresh)

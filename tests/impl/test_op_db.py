@@ -6,6 +6,7 @@ import re
 import warnings
 from pathlib import Path
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 import impl
 from impl.compiler import nesting
 from tests.impl.compiler.twins import bits
+
+hypothesis.settings.load_profile("seeded")  # again, since that part of torch loads its own
 
 # Arguments that we refuse. Each refusal must name its argument, and so must the docs.
 UNSUPPORTED = {
@@ -67,21 +70,28 @@ def cases(*dtypes, names=OPS):
     return pytest.mark.parametrize(("name", "dtype"), valid, ids=str)
 
 
-def translate(value, made, reversed_layout):
+def placed(array, device):
+    """With the layout that it has."""
+    if array.flags.c_contiguous:
+        return impl.from_numpy(array).to(device)
+    return impl.from_numpy(array.T).to(device).permute(*reversed(range(array.ndim))).detach()
+
+
+def translate(value, made, reversed_layout, device):
     """The same arguments for `impl`. `made` collects each pair of tensors."""
     if isinstance(value, torch.Tensor):
         if value not in made:
             array = value.detach().numpy().copy("F" if reversed_layout else "C")
-            made[value] = impl.from_numpy(array).requires_grad_(value.requires_grad)
+            made[value] = placed(array, device).requires_grad_(value.requires_grad)
         return made[value]
     if isinstance(value, torch.dtype):
         return getattr(impl, str(value).removeprefix("torch."))
-    if isinstance(value, torch.device):
-        return str(value)
+    if isinstance(value, torch.device | str) and str(value) == "cpu":
+        return device
     if isinstance(value, dict):
-        return {key: translate(each, made, reversed_layout) for key, each in value.items()}
+        return {key: translate(each, made, reversed_layout, device) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        items = [translate(each, made, reversed_layout) for each in value]
+        items = [translate(each, made, reversed_layout, device) for each in value]
         return items if isinstance(value, list) else tuple(items)
     return value
 
@@ -104,7 +114,7 @@ def assert_same(actual, expected):
         str(expected.dtype).removeprefix("torch."), (1e-7, 1e-7)
     )
     np.testing.assert_allclose(
-        actual.detach().numpy(), expected.detach().numpy(), rtol, atol, strict=True
+        actual.numpy(force=True), expected.numpy(force=True), rtol, atol, strict=True
     )
 
 
@@ -119,11 +129,11 @@ def is_refusal(op, error):
     return any(re.search(rf"\b{name}\b", str(error)) for name in refusable)
 
 
-def run(op, sample, reversed_layout):
+def run(op, sample, reversed_layout, device):
     """Compare one sample. Returns False if we refuse it, as we may."""
     args, kwargs = leaves(((sample.input, *sample.args), sample.kwargs), reversed_layout)
     made = {}
-    our_args, our_kwargs = translate((args, kwargs), made, reversed_layout)
+    our_args, our_kwargs = translate((args, kwargs), made, reversed_layout, device)
     try:
         expected = op(*args, **kwargs)
     except RuntimeError:
@@ -147,6 +157,7 @@ def run(op, sample, reversed_layout):
     random, roots, seeds = np.random.default_rng(0), [], []
     for mine, theirs in zip(actual, expected, strict=True):
         assert (mine.shape, str(mine.dtype)[5:]) == (theirs.shape, str(theirs.dtype)[6:])
+        assert mine.device.type == device or not made
         if is_random(op, sample):
             return True
         assert_same(mine, theirs)
@@ -158,7 +169,8 @@ def run(op, sample, reversed_layout):
                 np.asarray(random.standard_normal(mine.shape), mine.numpy(force=True).dtype)
             )
     for side, fw in enumerate((impl, torch) if roots else ()):
-        fw.autograd.backward([each[side] for each in roots], [fw.tensor(each) for each in seeds])
+        given = [fw.tensor(each, device=(device, "cpu")[side]) for each in seeds]
+        fw.autograd.backward([each[side] for each in roots], given)
     for theirs, mine in made.items():
         assert_same(mine, theirs)  # inputs change in the same way, or not at all
         if theirs.grad is not None or mine.grad is not None:
@@ -176,13 +188,13 @@ def samples_of(op, dtype, requires_grad):
 
 
 @functools.cache
-def outcomes(name, dtype=torch.float32, reversed_layout=False):
+def outcomes(name, dtype, device, reversed_layout=False):
     op, ran = OPS[name], []
     differentiable = op.supports_autograd and dtype in (torch.float32, torch.float64)
     with warnings.catch_warnings(action="ignore"):
         for sample in samples_of(op, dtype, differentiable):
             try:
-                ran.append(run(op, sample, reversed_layout))
+                ran.append(run(op, sample, reversed_layout, device))
             except Exception as error:
                 error.add_note(sample.summary())
                 raise
@@ -190,14 +202,14 @@ def outcomes(name, dtype=torch.float32, reversed_layout=False):
 
 
 @cases(torch.float32)
-def test_values_and_gradients_match(name, dtype):
-    assert outcomes(name, dtype)
+def test_values_and_gradients_match(name, dtype, device):
+    assert outcomes(name, dtype, device)
 
 
 # torch's own nll_loss cannot run backward on such memory.
 @cases(torch.float64, names=[name for name in OPS if "nll_loss" not in name])
-def test_column_major_memory_matches(name, dtype):
-    assert outcomes(name, dtype, reversed_layout=True)
+def test_column_major_memory_matches(name, dtype, device):
+    assert outcomes(name, dtype, device, reversed_layout=True)
 
 
 # Layers take only floating point, and torch leaves the order of ties open.
@@ -207,15 +219,15 @@ def test_column_major_memory_matches(name, dtype):
     torch.int32,
     names=[n for n in OPS if not re.search("nn_|sort|topk", n)],
 )
-def test_integers_and_bools_match(name, dtype):
-    assert outcomes(name, dtype)
+def test_integers_and_bools_match(name, dtype, device):
+    assert outcomes(name, dtype, device)
 
 
 @cases(
     torch.float16, names=["to", "cat", "__getitem__", "add", "mul", "div_no_rounding_mode", "mean"]
 )
-def test_float16_is_stored_and_computed_with_as_in_torch(name, dtype):
-    assert outcomes(name, dtype)
+def test_float16_is_stored_and_computed_with_as_in_torch(name, dtype, device):
+    assert outcomes(name, dtype, device)
 
 
 def with_gradients(function, *args, **kwargs):
@@ -228,13 +240,13 @@ def with_gradients(function, *args, **kwargs):
 
 
 @cases(torch.float32)
-def test_a_replay_on_other_values_gives_the_eager_bits(name, dtype):
+def test_a_replay_on_other_values_gives_the_eager_bits(name, dtype, device):
     op, function = OPS[name], ours(OPS[name].name)
     samples = list(samples_of(op, dtype, op.supports_autograd))
     for sample in samples[:: -max(1, len(samples) // REPLAYED)]:
         made = {}
         args, kwargs = translate(
-            leaves(((sample.input, *sample.args), sample.kwargs), False), made, False
+            leaves(((sample.input, *sample.args), sample.kwargs), False), made, False, device
         )
         step = impl.compile(functools.partial(with_gradients, function))
         try:
@@ -245,7 +257,7 @@ def test_a_replay_on_other_values_gives_the_eager_bits(name, dtype):
                 continue
             raise
         for each in made.values():
-            each.numpy(force=True)[...] = np.flip(each.numpy(force=True))
+            each.data.copy_(each.detach().flip(list(range(each.ndim))))
         results = []
         for run in (step, step.__wrapped__):
             impl.manual_seed(0)
@@ -257,7 +269,7 @@ def test_a_replay_on_other_values_gives_the_eager_bits(name, dtype):
 def test_nearly_all_samples_run_and_the_docs_name_the_rest():
     required = [n for n, op in OPS.items() if op.name.removeprefix("nn.functional.") in REQUIRED]
     assert len({OPS[name].name for name in required}) == len(REQUIRED)
-    ran = [each for name in required for each in outcomes(name, torch.float32)]
+    ran = [each for name in required for each in outcomes(name, torch.float32, "cpu")]
     assert len(ran) > 2100
     assert sum(ran) > 0.99 * len(ran)
     manual = (Path(__file__).parents[2] / "docs" / "framework.md").read_text()

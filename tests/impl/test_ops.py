@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import impl
-from tests.torch_oracle import assert_close, assert_matches_torch
+from tests.torch_oracle import OURS, assert_close, assert_matches_torch
 
 BINARY = [operator.add, operator.sub, operator.mul, operator.truediv, operator.eq, operator.ne]
 DTYPES = ["bool", "uint8", "int32", "int64", "float16", "float32", "float64"]
@@ -34,7 +34,7 @@ CASES = {
     "numpy number": (lambda fw, a: np.float64(2) * a + np.int64(1), (2, 3)),
     "alpha": (lambda fw, a, b: a.add(b, alpha=2).sub(b, alpha=0.5), (2, 3), (3,)),
     "alpha after promotion": (lambda fw, a, b: a.add(b, alpha=2), (1,), np.array([200], "u1")),
-    "equal to an array": (lambda fw, a: a == LABELS[::-1].copy(), LABELS),
+    "equal to an array": (lambda fw, a: (a.cpu() == LABELS[::-1].copy()).to(a.device), LABELS),
     "long sum": (lambda fw, a: a.mean(0), np.full((1_000_000, 3), 0.1, "f")),
     "long bias sum": (
         lambda fw, x, w, b: linear(fw, x * 0, w, b).mean(),
@@ -93,7 +93,7 @@ CASES = {
     "some parts": (lambda fw, a: a.unbind(1)[2] * a.split([1, 3], 1)[0][:, 0], (3, 4)),
     "half against a number": (lambda fw, a: a.half() == 0.1, np.array([0.1, 0.2], "f")),
     "tensors in lists": (lambda fw, a: a[:, [fw.tensor([0]), fw.tensor([2])]], (2, 3)),
-    "a size plus a tuple": (lambda fw, a: fw.Tensor(a.shape + (4,)).fill_(1), (2, 3)),  # noqa: RUF005
+    "a size plus a tuple": (lambda fw, a: fw.Tensor(a.shape + (4,)).fill_(1).to(a), (2, 3)),  # noqa: RUF005
     "Python's types": (lambda fw, a: a.to(float) * fw.ones(3, dtype=int), (2, 3)),
     "relu": (relu, (5, 3)),
     "relu 0-d": (relu, ()),
@@ -111,28 +111,28 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_values_and_gradients_match_torch(case):
-    assert_matches_torch(*CASES[case])
+def test_values_and_gradients_match_torch(case, device):
+    assert_matches_torch(*CASES[case], device=device)
 
 
 @given(st.sampled_from(BINARY), mutually_broadcastable_shapes(num_shapes=2, min_side=0, max_side=3))
-def test_broadcasting_matches_torch(op, shapes):
-    assert_matches_torch(lambda fw, a, b: op(a, b), *shapes.input_shapes)
+def test_broadcasting_matches_torch(device, op, shapes):
+    assert_matches_torch(lambda fw, a, b: op(a, b), *shapes.input_shapes, device=device)
 
 
 @pytest.mark.parametrize("op", [operator.add, operator.mul, operator.truediv])
-def test_promotion_matches_torch(op):
+def test_promotion_matches_torch(op, device):
     def operands(fw):
         return [fw.ones(shape, dtype=getattr(fw, name)) for name in DTYPES for shape in [(), (2,)]]
 
-    tensors = list(zip(operands(impl), operands(torch), strict=True))
+    tensors = list(zip(operands(OURS[device]), operands(torch), strict=True))
     numbers = [(number, number) for number in (True, 3, 2.5)]
     for (a, their_a), (b, their_b) in itertools.product(tensors, tensors + numbers):
         assert_close(op(a, b), op(their_a, their_b))
         assert_close(op(b, a), op(their_b, their_a))
 
 
-def test_in_place_calls_match_torch():
+def test_in_place_calls_match_torch(device):
     def change(fw):
         x = fw.ones(3, 2)
         x[0] += 2
@@ -141,7 +141,7 @@ def test_in_place_calls_match_torch():
         x.T.sub_(fw.tensor([1.0, 2.0, 3.0], dtype=fw.float64), alpha=0.5).div_(4)
         return x
 
-    assert_close(change(impl), change(torch))
+    assert_close(change(OURS[device]), change(torch))
 
 
 def test_the_oracle_can_fail():
@@ -155,7 +155,7 @@ def test_the_oracle_can_fail():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda a: a + impl.ones(2), RuntimeError, r"\(2, 3\) and \(2,\) do not broadcast"),
+        (lambda a: a + a.new_ones(2), RuntimeError, r"\(2, 3\) and \(2,\) do not broadcast"),
         (lambda a: a + "1", TypeError, "a tensor or a number"),
         (lambda a: a @ a, RuntimeError, "cannot be multiplied"),
         (lambda a: a.T.view(6), RuntimeError, "cannot become"),
@@ -170,16 +170,24 @@ def test_the_oracle_can_fail():
         (lambda a: impl.tensor([300], dtype=impl.uint8), RuntimeError, "without overflow"),
         (lambda a: a.max(keepdim=True), TypeError, "keepdim needs dim"),
         (lambda a: a[a], IndexError, "integers or bools"),
-        (lambda a: a.gather(1, impl.tensor([[-1]])), IndexError, "index -1 is out of bounds"),
+        (
+            lambda a: a.gather(1, a.new_tensor([[-1]]).long()),
+            IndexError,
+            "index -1 is out of bounds",
+        ),
         (lambda a: impl.cat([a, a.T]), RuntimeError, r"tensor 1 has shape \(3, 2\)"),
         (lambda a: a.long() // 0, ZeroDivisionError, "by zero"),
         (lambda a: impl.zeros(1, pin_memory=True), TypeError, "pin_memory"),
         (lambda a: a.item(), RuntimeError, "6 elements"),
         (lambda a: linear(impl, a, a.T), RuntimeError, "does not fit"),
-        (lambda a: linear(impl, a, a, impl.ones(3)), RuntimeError, "bias must be"),
-        (lambda a: linear(impl, a.numpy(), a), TypeError, "numpy.ndarray. See impl.tensor"),
-        (lambda a: cross_entropy()(impl, a, impl.tensor([0, 3])), IndexError, "target 3"),
-        (lambda a: cross_entropy()(impl, a, impl.tensor([-1, 0])), IndexError, "target -1"),
+        (lambda a: linear(impl, a, a, a[0]), RuntimeError, "bias must be"),
+        (
+            lambda a: linear(impl, a.numpy(force=True), a),
+            TypeError,
+            "numpy.ndarray. See impl.tensor",
+        ),
+        (lambda a: cross_entropy()(impl, a, a.new_tensor([0, 3]).long()), IndexError, "target 3"),
+        (lambda a: cross_entropy()(impl, a, a.new_tensor([-1, 0]).long()), IndexError, "target -1"),
         (
             lambda a: cross_entropy()(impl, a, impl.tensor([0])),
             ValueError,
@@ -188,6 +196,6 @@ def test_the_oracle_can_fail():
         (lambda a: cross_entropy(size_average=True)(impl, a, a), TypeError, "size_average"),
     ],
 )
-def test_bad_arguments_are_named(call, error, message):
+def test_bad_arguments_are_named(call, error, message, device):
     with pytest.raises(error, match=message):
-        call(impl.ones(2, 3))
+        call(impl.ones(2, 3, device=device)).tolist()  # a GPU's faults show once it is read

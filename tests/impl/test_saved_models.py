@@ -61,8 +61,8 @@ def facts(model):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.gz"])
-def test_every_built_in_layer_loads_without_code(tmp_path, name):
-    model = every_layer()
+def test_every_built_in_layer_loads_without_code(tmp_path, name, device):
+    model = every_layer().to(device)
     kinds = {getattr(nn, name) for name in nn.__all__ if name[0].isupper()} - {nn.Parameter}
     assert {type(each) for each in model.modules()} == kinds
     impl.save_model(

@@ -9,14 +9,16 @@ import torch
 import impl
 
 
-def test_torch_and_we_read_what_was_saved(tmp_path):
-    matrix = impl.randn(3, 4)
+def test_torch_and_we_read_what_was_saved(tmp_path, device):
+    matrix = impl.randn(3, 4, device=device)
     state = {"t": matrix.T, "slice": matrix[:, ::2], "one": impl.tensor(7), "none": impl.ones(0)}
     impl.save(state, tmp_path / "w")
     for loaded in (impl.load(tmp_path / "w"), safetensors.torch.load_file(tmp_path / "w")):
         assert loaded.keys() == state.keys()
         for name, tensor in state.items():
-            np.testing.assert_array_equal(loaded[name].numpy(), tensor.numpy(), strict=True)
+            np.testing.assert_array_equal(
+                loaded[name].numpy(), tensor.numpy(force=True), strict=True
+            )
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
@@ -40,15 +42,15 @@ def test_a_pickle_a_cut_file_and_a_newer_format_are_refused(tmp_path):
             impl.load(tmp_path / name)
 
 
-def test_training_goes_on_from_a_saved_dict_of_states(tmp_path):
+def test_training_goes_on_from_a_saved_dict_of_states(tmp_path, device):
     def build():
-        model = impl.nn.Linear(2, 2)
+        model = impl.nn.Linear(2, 2, device=device)
         optimizer = impl.optim.AdamW(model.parameters())
         return [model, optimizer, impl.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
     def step(model, optimizer, schedule):
         optimizer.zero_grad()
-        model(impl.ones(2)).square().sum().backward()
+        model(impl.ones(2, device=device)).square().sum().backward()
         optimizer.step(), schedule.step()
         return model.weight.tolist()
 

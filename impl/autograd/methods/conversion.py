@@ -9,11 +9,12 @@ import numpy as np
 
 from impl import devices, dtypes
 from impl.autograd import tensor as core
-from impl.autograd.methods.operands import Operand, as_operand, cast, values_of
+from impl.autograd.methods.operands import Operand, as_operand, cast, on_device, values_of
 from impl.autograd.mode import grad_mode
 from impl.autograd.shapes import Sizes, as_shape
-from impl.backend import Array, dispatch
+from impl.backend import Array, dispatch, gpus
 from impl.backend.dispatch import Kernel, observe
+from impl.backend.memory import full, on_host
 
 if TYPE_CHECKING:
     from impl.autograd.tensor import Tensor
@@ -30,27 +31,36 @@ class Options(TypedDict, total=False):
 def create(
     kernel: Kernel, shape: tuple[int, ...], default: dtypes.dtype, options: Options, *args: Any
 ) -> Tensor:
-    """A leaf from `kernel(shape, dtype, *args)`."""
+    """A leaf from `kernel(shape, dtype, *args)`, moved to its device if that is elsewhere."""
     for name in options.keys() - Options.__annotations__.keys():
         raise TypeError(f"{name} is not supported. The keywords are dtype, device, requires_grad.")
     if min(shape, default=0) < 0:
         raise RuntimeError(f"a tensor cannot have the shape {shape}")
-    devices.require_available(options.get("device"))
+    place = gpus.resolved(options.get("device"))
     array = dispatch(kernel, shape, dtypes.named(options.get("dtype") or default)._numpy, *args)
-    return core.wrap(array).requires_grad_(options.get("requires_grad", False))
+    made = on_device(core.wrap(array), place)
+    return made.requires_grad_(options.get("requires_grad", False))
+
+
+def like(input: Tensor, options: Options) -> Options:
+    """On `input`'s device, unless they name another."""
+    return {**options, "device": input.device} if options.get("device") is None else options
 
 
 def filled(shape: tuple[int, ...], value: Operand, dtype: dtypes.dtype, options: Options) -> Tensor:
     value = as_operand(value)
     number = value.item() if isinstance(value, core.Tensor) else value
     dtypes.require_fit(number, dtypes.named(options.get("dtype") or dtype))
-    return create(lambda shape, to: np.full(shape, np.array(number), to), shape, dtype, options)
+    return create(full, shape, dtype, options, number, gpus.resolved(options.get("device")))
 
 
 def copied(data: Any, dtype: dtypes.dtype | None, options: Options) -> Tensor:
     """With no type given, Python floats become float32, and arrays and tensors keep theirs."""
-    given = data._array if isinstance(data, core.Tensor) else values_of(data)
-    values = np.asarray(given)
+    if isinstance(data, core.Tensor):
+        return create(
+            _converted, data._array.shape, dtype or data.dtype, like(data, options), data._array
+        )
+    values = np.asarray(given := values_of(data))
     if values.dtype.kind not in "biuf":
         raise TypeError(f"a tensor holds real numbers, but the data is of type {values.dtype}")
     if dtype := options.get("dtype") or dtype:
@@ -62,9 +72,11 @@ def copied(data: Any, dtype: dtypes.dtype | None, options: Options) -> Tensor:
         dtype = dtypes.float32
     else:
         dtype = dtypes.of(values.dtype.newbyteorder("="))
-    return create(
-        lambda _, to, source: source.astype(to, "C"), values.shape, dtype, options, values
-    )
+    return create(_converted, values.shape, dtype, options, values)
+
+
+def _converted(shape: tuple[int, ...], dtype: np.dtype[Any], source: Array) -> Array:
+    return source.astype(dtype, "C")
 
 
 def _holds_float64(data: Any) -> bool:
@@ -75,23 +87,23 @@ def _holds_float64(data: Any) -> bool:
 
 
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
-    return copied(data, input.dtype, options)
+    return copied(data, input.dtype, like(input, options))
 
 
 def new_full(input: Tensor, size: Sizes, fill_value: float, **options: Unpack[Options]) -> Tensor:
-    return filled(as_shape((size,)), fill_value, input.dtype, options)
+    return filled(as_shape((size,)), fill_value, input.dtype, like(input, options))
 
 
 def new_zeros(
     input: Tensor, *sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    return filled(as_shape(sizes, size), 0, input.dtype, options)
+    return filled(as_shape(sizes, size), 0, input.dtype, like(input, options))
 
 
 def new_ones(
     input: Tensor, *sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]
 ) -> Tensor:
-    return filled(as_shape(sizes, size), 1, input.dtype, options)
+    return filled(as_shape(sizes, size), 1, input.dtype, like(input, options))
 
 
 def to(
@@ -105,12 +117,13 @@ def to(
     """`to(dtype)`, `to(device)`, `to(device, dtype)` or `to(tensor)`; then the two flags."""
     flags = [each for each in args if isinstance(each, bool)]
     for each in args:
-        if isinstance(each, str | devices.device):
+        if isinstance(each, core.Tensor):
+            device, dtype = each.device, each.dtype
+        elif isinstance(each, str | devices.device) or type(each) is int:
             device = each
         elif not isinstance(each, bool | None):
-            dtype = each.dtype if isinstance(each, core.Tensor) else each
-    devices.require_available(device)
-    result = cast(input, dtype)
+            dtype = each
+    result = cast(input if device is None else on_device(input, gpus.resolved(device)), dtype)
     return input.clone() if result is input and (copy or flags[1:] == [True]) else result
 
 
@@ -128,11 +141,16 @@ def to_given_type(input: Tensor, dtype: dtypes.dtype | None = None) -> Tensor:
 
 
 def type_as(input: Tensor, other: Tensor) -> Tensor:
-    return cast(input, other.dtype)
+    return to(input, other)
 
 
 def cpu(input: Tensor) -> Tensor:
-    return input
+    return on_device(input, devices.CPU)
+
+
+def cuda(input: Tensor, device: devices.Device = None, non_blocking: bool = False) -> Tensor:
+    """A copy to a GPU never waits for it, whatever the flag."""
+    return on_device(input, gpus.numbered(gpus.index_of(device)))
 
 
 def is_floating_point(input: Tensor) -> bool:
@@ -150,18 +168,20 @@ def element_size(input: Tensor) -> int:
 def item(input: Tensor) -> Any:
     if input._array.size != 1:
         raise RuntimeError(f"a tensor with {input._array.size} elements is not one number")
-    return observe(input._array).item()
+    return on_host(observe(input._array)).item()
 
 
 def tolist(input: Tensor) -> Any:
-    return observe(input._array).tolist()
+    return values_of(input).tolist()
 
 
 def numpy(input: Tensor, *, force: bool = False) -> Array:
-    """The same memory as a NumPy array."""
+    """The same memory as a NumPy array. With `force`, a GPU's is copied."""
+    if input.is_cuda and not force:
+        raise TypeError(f"NumPy cannot reach a tensor on {input.device}. Use tensor.cpu().numpy().")
     if grad_mode.value and not force and input.requires_grad:
         raise RuntimeError("this tensor requires grad. Use tensor.detach().numpy().")
-    return observe(input._array).view()
+    return values_of(input).view()
 
 
 def as_array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -201,10 +221,12 @@ def formatted(input: Tensor, spec: str) -> str:
 
 
 def text(input: Tensor) -> str:
-    array = observe(input._array)
+    array = values_of(input)
     has_fractions = is_floating_point(input) and (array % 1 > 0).any()
     style: Any = {"precision": 4, "floatmode": "fixed" if has_fractions else "maxprec_equal"}
     parts = [np.array2string(array, separator=", ", prefix="tensor(", **style)]
+    if input.is_cuda:
+        parts.append(f"device='{input.device}'")
     if not array.size and array.ndim > 1:
         parts.append(f"size={array.shape}")
     evident = (dtypes.float32, dtypes.int64, dtypes.bool_) if array.size else (dtypes.float32,)

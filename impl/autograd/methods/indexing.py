@@ -14,7 +14,15 @@ import numpy as np
 from impl.autograd import tensor as core
 from impl.autograd.methods import arithmetic, inplace
 from impl.autograd.methods.layout import clone
-from impl.autograd.methods.operands import Operand, array_of, as_type, fresh, values_of
+from impl.autograd.methods.operands import (
+    Operand,
+    array_of,
+    as_type,
+    fresh,
+    on_device,
+    on_one_device,
+    values_of,
+)
 from impl.autograd.shapes import broadcasts_to, numpy_names, position
 from impl.backend import dispatch
 from impl.backend.dispatch import observe, require_eager
@@ -25,24 +33,29 @@ if TYPE_CHECKING:
 
 
 class _Picks(NamedTuple):
-    """An integer tensor for each of some dimensions."""
+    """An integer tensor for each of some dimensions. One on the CPU can index any device."""
 
     dims: tuple[int, ...]
     indices: list[Tensor]
 
     def read(self, input: Tensor) -> Tensor:
         if self.dims == (0,):
-            return core.apply(indexing.take, input, self.indices[0])
-        return core.apply(indexing.index.spread(len(self.dims)), input, self.dims, *self.indices)
+            return core.apply(indexing.take, input, *self.beside(input))
+        return core.apply(
+            indexing.index.spread(len(self.dims)), input, self.dims, *self.beside(input)
+        )
 
     def written(self, input: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
         op = indexing.put.spread(len(self.dims))
-        return core.apply(op, input, values, accumulate, self.dims, *self.indices)
+        return core.apply(op, input, values, accumulate, self.dims, *self.beside(input))
+
+    def beside(self, input: Tensor) -> list[Tensor]:
+        return [_beside(input, each) for each in self.indices]
 
 
 def getitem(input: Tensor, key: Any) -> Tensor:
     if type(key) is core.Tensor and key._array.dtype.kind == "i" and key._array.ndim and input.ndim:
-        return core.apply(indexing.take, input, key)  # a batch of rows, the usual case
+        return core.apply(indexing.take, input, _beside(input, key))  # the usual case: a batch
     view, picks = _resolve(input, key)
     return picks.read(view) if picks.dims else view
 
@@ -60,8 +73,9 @@ def setitem(input: Tensor, key: Any, value: Operand) -> None:
     elif inplace.is_recorded(view, values):
         inplace.store(view, picks.written(view, values))
     else:  # without a copy of the whole
-        arrays = [each._array for each in picks.indices]
-        dispatch(indexing.put_into, inplace.begin(view), values._array, False, picks.dims, *arrays)
+        _, source, *indices = on_one_device("index", (view, values, *picks.beside(view)))
+        arrays = [each._array for each in indices]
+        dispatch(indexing.put_into, inplace.begin(view), source._array, False, picks.dims, *arrays)
 
 
 @numpy_names
@@ -212,6 +226,11 @@ def checked_index(index: Tensor, size: int, function: str) -> Tensor:
         raise RuntimeError(f"{function} takes int64 indices, not {index.dtype}. Use long().")
     dispatch(indexing.require_within, index._array, size, f"{function}: index")
     return index
+
+
+def _beside(input: Tensor, index: Tensor) -> Tensor:
+    is_left_behind = isinstance(index._array, np.ndarray) and type(input._array) is not np.ndarray
+    return on_device(index, input.device) if is_left_behind else index
 
 
 def _with_a_dim(input: Tensor) -> Tensor:

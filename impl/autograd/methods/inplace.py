@@ -10,13 +10,20 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
-import numpy as np
-
 from impl.autograd import tensor as core, views
-from impl.autograd.methods.operands import Operand, array_of, as_operand, as_type, cast
+from impl.autograd.methods.operands import (
+    Operand,
+    array_of,
+    as_operand,
+    as_type,
+    cast,
+    mixed_devices,
+    on_device,
+)
 from impl.autograd.mode import grad_mode
 from impl.autograd.shapes import broadcasts_to
 from impl.backend import Array, dispatch
+from impl.backend.memory import is_writable, overwrite
 from impl.ops import layout
 
 if TYPE_CHECKING:
@@ -41,7 +48,7 @@ def in_place(
 
 
 def copy_(input: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
-    values = as_type(src, input.dtype)
+    values = on_device(as_type(src, input.dtype), input.device)
     if not broadcasts_to(values.shape, input.shape):
         raise RuntimeError(f"shape {values.shape} does not broadcast to {input.shape}")
     return store(input, core.apply(layout.assign, input, values))
@@ -72,10 +79,12 @@ def store(input: Tensor, result: Tensor) -> Tensor:
         raise RuntimeError(f"a {result.dtype} result cannot be stored in a {input.dtype} tensor")
     if result._array.shape != input._array.shape:
         raise RuntimeError(f"a result of shape {result.shape} cannot be stored in {input.shape}")
+    if result.device != input.device:
+        raise mixed_devices("an in-place operation", input.device, result.device)
     result = cast(result, input.dtype)
     if recorded := is_recorded(input, result):
         views.require_rewritable(input)
-    dispatch(np.copyto, begin(input), result._array)
+    dispatch(overwrite, begin(input), result._array)
     if recorded and result._requires_grad:
         views.rewrite(input, result)
     return input
@@ -83,7 +92,7 @@ def store(input: Tensor, result: Tensor) -> Tensor:
 
 def begin(input: Tensor) -> Array:
     """Count a change, and return the memory to make it in."""
-    if not input._array.flags.writeable and input._array.size:
+    if not is_writable(input._array) and input._array.size:
         raise RuntimeError(
             "this tensor cannot be changed in place: it is expanded, or shares a read-only array. "
             "Change a clone of it."

@@ -11,7 +11,7 @@ import numpy as np
 
 from impl.autograd import tensor as core
 from impl.autograd.graph import SplitNode
-from impl.autograd.methods.operands import array_of, cast, fresh, result_type
+from impl.autograd.methods.operands import array_of, cast, fresh, result_type, values_of
 from impl.autograd.shapes import Sizes, as_shape, numpy_names, position
 from impl.backend import dispatch
 from impl.ops import layout
@@ -62,7 +62,7 @@ def repeat(input: Tensor, *sizes: Sizes, repeats: Sizes | None = None) -> Tensor
 def repeat_interleave(input: Tensor, repeats: int | Tensor, dim: int | None = None) -> Tensor:
     if dim is None:
         input, dim = input.flatten(), 0
-    counts = repeats.numpy() if isinstance(repeats, core.Tensor) else repeats
+    counts = values_of(repeats)
     rows = dispatch(np.repeat, np.arange(input.size(dim)), counts)
     return input.index_select(dim, core.wrap(rows))
 

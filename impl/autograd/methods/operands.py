@@ -1,4 +1,4 @@
-"""What may stand where a tensor is expected, and how operands meet in one type and shape."""
+"""What may stand where a tensor is expected, and how operands meet in one type and place."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from impl import dtypes
 from impl.autograd import tensor as core
 from impl.backend import Array, dispatch
 from impl.backend.dispatch import observe
-from impl.ops import unary
+from impl.backend.memory import device_of, on_host
+from impl.devices import device
+from impl.ops import layout, unary
 from impl.ops.op import Op
 
 if TYPE_CHECKING:
@@ -66,6 +68,29 @@ def cast(input: Tensor, dtype: dtypes.dtype | None) -> Tensor:
     return core.apply(unary.cast, source, input._array.dtype, dtype._numpy)
 
 
+def on_device(input: Tensor, place: device) -> Tensor:
+    source = device_of(input._array)
+    return input if source == place else core.apply(layout.move, input, source, place)
+
+
+def on_one_device(function: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Themselves, if they are. As in torch, a 0-d tensor on the CPU goes wherever it is needed."""
+    tensors = [each for each in args if isinstance(each, core.Tensor)]
+    if len({each.device for each in tensors}) == 1:
+        return args
+    place, *others = dict.fromkeys(x.device for x in tensors if x.is_cuda or x.ndim)
+    if others:
+        raise mixed_devices(function, place, others[0])
+    return tuple(on_device(x, place) if isinstance(x, core.Tensor) else x for x in args)
+
+
+def mixed_devices(function: str, first: device, second: device) -> RuntimeError:
+    return RuntimeError(
+        f"{function}: expected all tensors to be on the same device, but got {first} and {second}. "
+        f'Move one with .to("{second if first.type == "cpu" else first}").'
+    )
+
+
 def as_type(value: Operand, dtype: dtypes.dtype, *, overflows: bool = False) -> Tensor:
     """A tensor of that type, 0-d for a number. Only in arithmetic may that number overflow."""
     value = as_operand(value)
@@ -77,15 +102,13 @@ def as_type(value: Operand, dtype: dtypes.dtype, *, overflows: bool = False) -> 
 
 
 def values_of(data: Any) -> Any:
-    """Nested lists with arrays for their tensors. In a list, a single element is a number."""
+    """Nested lists with host arrays for their tensors. In a list, a single element is a number."""
     if isinstance(data, core.Tensor):
-        return observe(data._array)
+        return on_host(observe(data._array))
     if not isinstance(data, list | tuple) or set(map(type, data)) <= {bool, int, float}:
         return data
     return [
-        observe(x._array).reshape(())
-        if isinstance(x, core.Tensor) and x.numel() == 1
-        else values_of(x)
+        values_of(x).reshape(()) if isinstance(x, core.Tensor) and x.numel() == 1 else values_of(x)
         for x in data
     ]
 

@@ -51,4 +51,5 @@ def multinomial(
 
 
 def _like(input: Tensor, kernel: Kernel, generator: Source) -> Tensor:
+    """On the host, until it is copied."""
     return core.wrap(dispatch(kernel, input._array.shape, input._array.dtype, generator))

@@ -212,6 +212,7 @@ class Methods:
     to = conversion.to
     type_as = conversion.type_as
     cpu = conversion.cpu
+    cuda = conversion.cuda
     is_floating_point = conversion.is_floating_point
     numel = nelement = conversion.numel
     element_size = conversion.element_size

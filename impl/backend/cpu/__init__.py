@@ -1,5 +1,6 @@
 """Fused CPU kernels. Numba compiles each once per kind of array and keeps it on disk."""
 
+from impl.backend.cpu.checks import require_indices, require_within
 from impl.backend.cpu.convolution import (
     conv2d,
     conv2d_bias_gradient,
@@ -8,7 +9,7 @@ from impl.backend.cpu.convolution import (
 )
 from impl.backend.cpu.halves import add_halves, from_half, to_half
 from impl.backend.cpu.joining import Joined, can_join
-from impl.backend.cpu.layers import erf, relu, relu_gradient
+from impl.backend.cpu.layers import dropout_mask, erf, relu, relu_gradient
 from impl.backend.cpu.losses import cross_entropy, scale_rows
 from impl.backend.cpu.normalisation import channel_sums, moments, rescale, standardise_gradient
 from impl.backend.cpu.pooling import avg_pool, avg_pool_gradient, max_pool, max_pool_gradient
@@ -18,12 +19,13 @@ from impl.backend.cpu.products import (
     linear_input_gradient,
     linear_weight_gradient,
 )
-from impl.backend.cpu.rows import add_rows_at, take
+from impl.backend.cpu.rows import add_at, add_rows_at, take
 from impl.backend.cpu.updates import adam_update, sgd_update
 
 __all__ = [
     "Joined",
     "adam_update",
+    "add_at",
     "add_halves",
     "add_rows_at",
     "avg_pool",
@@ -35,6 +37,7 @@ __all__ = [
     "conv2d_input_gradient",
     "conv2d_weight_gradient",
     "cross_entropy",
+    "dropout_mask",
     "erf",
     "from_half",
     "linear",
@@ -46,6 +49,8 @@ __all__ = [
     "moments",
     "relu",
     "relu_gradient",
+    "require_indices",
+    "require_within",
     "rescale",
     "scale_rows",
     "sgd_update",

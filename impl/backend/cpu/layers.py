@@ -4,6 +4,8 @@ The loops check no bounds: `nn.functional` has checked the shapes. `array.flat[i
 and compiles to a plain vectorised access when the array is contiguous.
 """
 
+from typing import Any
+
 import numpy as np
 
 from impl.backend.cpu import elementary
@@ -11,6 +13,7 @@ from impl.backend.cpu.jit import jit
 from impl.backend.cpu.vectors import load_first, registers, store_first, where_positive, width
 from impl.backend.dispatch import Array
 from impl.backend.launching import launch
+from impl.devices import device
 
 
 def relu(a: Array, out: Array | None = None) -> Array:
@@ -55,6 +58,13 @@ def erf(a: Array) -> Array:
 def _erf(a: Array, out: Array) -> None:
     for i in range(a.size):
         out[i] = elementary.erf(a[i])
+
+
+def dropout_mask(
+    shape: tuple[int, ...], dtype: np.dtype[Any], p: float, random: Any, place: device
+) -> Array:
+    kept = random.random(shape, np.float32) >= p
+    return np.multiply(kept, 1 / (1 - p) if p < 1 else 0, dtype=dtype)
 
 
 def sum_rows(a: Array, out: Array | None = None) -> Array:

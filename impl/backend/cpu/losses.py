@@ -6,9 +6,10 @@ from impl.backend.cpu.elementary import exp_up_to_zero
 from impl.backend.cpu.jit import jit
 from impl.backend.cpu.rows import OutOfBoundsError
 from impl.backend.dispatch import Array
+from impl.backend.faults import STRAY_CLASS
 from impl.backend.launching import launch
 
-_STRAY = "cross_entropy: target {} is out of bounds for {} classes"
+_STRAY = STRAY_CLASS.template
 
 
 def cross_entropy(

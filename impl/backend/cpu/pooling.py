@@ -4,7 +4,6 @@ The geometry becomes a table of places, so the loops know nothing of strides, pa
 """
 
 import functools
-import math
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from impl.backend.cpu.layers import keep_where_positive
 from impl.backend.cpu.vectors import LANES, add, divide, lanes, load, spread, store
 from impl.backend.dispatch import Array
 from impl.backend.launching import launch
-from impl.backend.windows import Pair, Regions
+from impl.backend.windows import Pair, Regions, taps_of
 
 
 def avg_pool(images: Array, regions: Regions, divisors: Array, out: Array | None) -> Array:
@@ -39,7 +38,7 @@ def max_pool(
 ) -> tuple[Array, Array]:
     """The peaks, and the place of each in its flattened image: -1 if it saw only padding."""
     peaks, places = out or (_room(images, regions.output, each) for each in (images.dtype, "int32"))
-    launch(_find_peaks, _planes(images), _taps(regions), _planes(peaks), _planes(places))
+    launch(_find_peaks, _planes(images), taps_of(regions), _planes(peaks), _planes(places))
     return peaks, places
 
 
@@ -58,26 +57,10 @@ def _planes(images: Array) -> Array:
 
 
 @functools.lru_cache(256)
-def _taps(regions: Regions) -> Array:
-    """(tap, output): the place in the flattened image that the tap reads, or -1 outside it."""
-    height, width = regions.image
-    row, column = _covered(regions.rows)[:, None, :, None], _covered(regions.columns)[:, None]
-    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)  # (KH, KW, OH, OW)
-    places = np.where(inside, row * width + column, -1).astype(np.int32, "C")
-    return places.reshape(-1, math.prod(regions.output))
-
-
-@functools.lru_cache(256)
 def _pairs(regions: Regions) -> tuple[Array, Array]:
     """The inputs that the outputs cover, output by output, and where each output's end."""
-    taps = _taps(regions).T
+    taps = taps_of(regions).T
     return taps[taps >= 0].astype(np.intp) * LANES, (taps >= 0).sum(1).cumsum()
-
-
-def _covered(spans: tuple[range, ...]) -> Array:
-    """The same along one axis, with -1 past the end of a shorter span."""
-    taps = max(map(len, spans))
-    return np.array([[*span, *[-1] * (taps - len(span))] for span in spans]).T
 
 
 @jit

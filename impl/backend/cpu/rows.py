@@ -12,16 +12,20 @@ from impl.backend.cpu.vectors import (
     width,
 )
 from impl.backend.dispatch import Array
+from impl.backend.faults import STRAY_ROW, Fault
 from impl.backend.launching import launch
 
 _ROWS_AHEAD = 2  # the processor cannot guess which row comes next
+_STRAY = STRAY_ROW.template
+
+add_at = np.add.at
 
 
 class OutOfBoundsError(IndexError):
-    """A loop cannot format a text, so it gives a template and the numbers."""
+    """A loop cannot format a text, so it gives a fault's template, the value and the size."""
 
     def __str__(self) -> str:
-        return self.args[0].format(*self.args[1:])
+        return str(Fault(IndexError, self.args[0]).of(*self.args[1:]))
 
 
 def take(table: Array, rows: Array, out: Array | None) -> Array:
@@ -39,7 +43,7 @@ def _take(table: Array, rows: Array, out: Array) -> None:
     count, length = table.shape
     for row in rows:
         if not -count <= row < count:
-            raise OutOfBoundsError("index {} is out of bounds for {} rows", row, count)
+            raise OutOfBoundsError(_STRAY, row, count)
     line = registers(table, 2)
     rest = length % width(line)
     for i in range(len(rows)):

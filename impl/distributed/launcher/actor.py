@@ -17,7 +17,7 @@ from typing import Any
 from distributed import get_worker
 from distributed.worker import WORKER_ANY_RUNNING
 
-from impl import usercode
+from impl import devices, usercode
 from impl.distributed.launcher.job import Job, Plan, interrupt
 from impl.distributed.launcher.messages import HEARTBEAT_S, Failure, Message, Returned
 from impl.distributed.launcher.packing import pack, unpack
@@ -128,6 +128,7 @@ class RankActor:
             self._job.obey(unpack(order))
 
     def _perform(self, job: Job, packed: bytes, forward_output: bool) -> Any:
+        devices.this_thread.local_rank = job.local_rank  # before its tensors are unpacked
         usercode.offer(self._modules)
         function, args = unpack(packed)
         args = [self._value(arg) if isinstance(arg, Shared) else arg for arg in args]

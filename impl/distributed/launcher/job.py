@@ -1,6 +1,7 @@
 """What a rank knows of the job that it is part of."""
 
 import ctypes
+import itertools
 import queue
 import secrets
 import sys
@@ -37,6 +38,7 @@ class Plan:
     borrowed: bool = False  # the workers belong to someone else
     threaded: bool = False  # some rank shares its process with another, or with the driver
     encrypted: bool = False  # Dask's connections use TLS
+    visible_gpus: tuple[str | None, ...] = ()  # by rank: its CUDA_VISIBLE_DEVICES
     name: str = field(default_factory=lambda: f"rankwise-{secrets.token_hex(16)}")
     token: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
 
@@ -59,6 +61,16 @@ class Job:
         self.is_summoned = False
         self._news, self._abort = threading.Event(), threading.Event()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    @property
+    def local_ranks(self) -> list[int]:
+        """Those that see the same GPUs as this one. A cluster may show each worker its own."""
+        views = list(itertools.zip_longest(self.plan.hosts, self.plan.visible_gpus))
+        return [rank for rank, view in enumerate(views) if view == views[self.rank]]
+
+    @property
+    def local_rank(self) -> int:
+        return self.local_ranks.index(self.rank)
 
     def report(self, value: object) -> None:
         """Hand a value to the driver's `on_report`."""

@@ -19,6 +19,7 @@ class Machine:
     cores: int  # usable ones: within affinity and cgroup limits
     allowed: frozenset[int]  # the numbers of the cores that it may run on
     memory_gb: int
+    visible_gpus: str | None = None  # CUDA_VISIBLE_DEVICES
 
     @classmethod
     def here(cls) -> Self:

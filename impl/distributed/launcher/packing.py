@@ -5,7 +5,7 @@ import marshal
 import pickle
 import types
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -38,12 +38,12 @@ def pack(value: Any, by_value: Sequence[types.ModuleType] = ()) -> bytes:
 class Abridged:
     """It arrives as `value`, with some objects in that made anew on arrival instead of sent."""
 
-    def __init__(self, value: Any, recipes: Mapping[int, tuple[Any, ...]]) -> None:
-        """`recipes` has a function and its arguments, by the id of each such object."""
+    def __init__(self, value: Any, recipes: Sequence[tuple[Any, tuple[Any, ...]]]) -> None:
+        """`recipes` has each such object, with a function and its arguments."""
         self._value, self._recipes = value, recipes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        recipes = self._recipes
+        recipes = {id(each): recipe for each, recipe in self._recipes}
 
         class Pickler(_Pickler):
             def reducer_override(self, each: Any) -> Any:

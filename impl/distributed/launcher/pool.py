@@ -94,6 +94,7 @@ class Pool:
             borrowed=workers.borrowed,
             threaded=are_threads(workers),
             encrypted=is_encrypted(workers.addresses[0]),
+            visible_gpus=tuple(each.visible_gpus for each in workers.machines[:nprocs]),
         )
         # Our own workers inherit the terminal, but not a notebook's cell.
         forward_output = workers.borrowed or sys.stdout is not sys.__stdout__

@@ -43,8 +43,9 @@ def sources_digest(packages: Iterable[str]) -> str | None:
         spec = importlib.util.find_spec(package)
         if spec is None or spec.origin is None:
             return None
-        for file in sorted(Path(spec.origin).parent.rglob("*.py")):
-            digest.update(file.read_bytes())
+        for file in sorted(Path(spec.origin).parent.rglob("*.*")):
+            if file.suffix in (".py", ".cu", ".cuh"):
+                digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
@@ -61,4 +62,5 @@ def machine() -> dict[str, Any]:
         "cores": CPU_COUNT,
         "allowed": frozenset(allowed),
         "memory_gb": round(psutil.virtual_memory().total / 1e9),
+        "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
     }

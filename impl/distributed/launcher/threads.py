@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from impl import devices
 from impl.distributed.launcher.job import Job, Plan, interrupt
 from impl.distributed.launcher.messages import Failure, Message, Returned
 from impl.distributed.launcher.watch import Supervisor, Watch
@@ -37,6 +38,7 @@ def run_on_threads(
         watch.messages.put((rank, message))
 
     def perform(job: Job) -> None:
+        devices.this_thread.local_rank = job.local_rank
         try:
             job.tell(Returned(function(job)))
         except BaseException as error:

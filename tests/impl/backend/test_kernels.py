@@ -1,4 +1,4 @@
-"""Each tuned loop against its twin in plain NumPy, at sizes that leave every kind of remainder."""
+"""Each device's kernels against their twins in plain NumPy, at sizes that leave every remainder."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from hypothesis import given, settings, strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 import impl
-from impl.backend import cpu
+from impl.backend import cpu, gpus, memory
 from impl.backend.windows import Window, sliding_regions
 
 TYPES = st.sampled_from([np.float32, np.float64])
@@ -46,39 +46,70 @@ def gated(gate, values):
     return np.where(gate <= 0, 0, values)
 
 
+@pytest.fixture
+def kernels(device):
+    return cpu if device == "cpu" else _FromTheHost()
+
+
+class _FromTheHost:
+    """The GPU's kernels, for NumPy's arrays. What they change is copied back."""
+
+    def __getattr__(self, name):
+        def call(*args):
+            place = gpus.resolved("cuda")
+            stays = {"sgd_update": 3, "adam_update": 5}.get(name, len(args))  # the settings do
+            moved = {
+                number: memory.moved(each, place)
+                for number, each in enumerate(args[:stays])
+                if isinstance(each, np.ndarray)
+            }
+            result = getattr(gpus.kernels(), name)(*(dict(enumerate(args)) | moved).values())
+            for number, each in moved.items():
+                args[number][...] = memory.on_host(each)
+            if isinstance(result, tuple):
+                return tuple(map(memory.on_host, result))
+            return None if result is None else memory.on_host(result)
+
+        return call
+
+
 @few
 @given(SEEDS, TYPES, ODD, st.integers(0, 70), st.integers(0, 37), st.integers(0, 37), st.booleans())
-def test_linear_with_its_activation_and_gradients(random, dtype, odd, n, inputs, units, relu):
+def test_linear_with_its_activation_and_gradients(
+    kernels, random, dtype, odd, n, inputs, units, relu
+):
     x, grad = drawn(random, dtype, n, inputs, odd=odd), drawn(random, dtype, n, units, odd=odd)
     weight, bias = drawn(random, dtype, units, inputs), drawn(random, dtype, units)
     result, passed = product(x, weight.T) + bias, product(grad, weight)
-    assert_twins(cpu.linear(x, weight, bias, relu, None), np.maximum(result, 0) if relu else result)
     assert_twins(
-        cpu.linear_input_gradient(grad, weight, x if relu else None, None),
+        kernels.linear(x, weight, bias, relu, None), np.maximum(result, 0) if relu else result
+    )
+    assert_twins(
+        kernels.linear_input_gradient(grad, weight, x if relu else None, None),
         gated(x, passed) if relu else passed,
     )
-    assert_twins(cpu.linear_weight_gradient(grad, x, None), product(grad.T, x))
-    assert_twins(cpu.linear_bias_gradient(grad, None), grad.sum(0, float))
-    assert_twins(cpu.relu(x), np.maximum(x, 0))
-    assert_twins(cpu.relu_gradient(-x, x), gated(x, -x))
+    assert_twins(kernels.linear_weight_gradient(grad, x, None), product(grad.T, x))
+    assert_twins(kernels.linear_bias_gradient(grad, None), grad.sum(0, float))
+    assert_twins(kernels.relu(x), np.maximum(x, 0))
+    assert_twins(kernels.relu_gradient(-x, x), gated(x, -x))
 
 
 @few
 @given(SEEDS, st.sampled_from("fdli?e"), st.integers(0, 40), st.integers(0, 9))
-def test_gathering_rows(random, dtype, length, count):
+def test_gathering_rows(kernels, random, dtype, length, count):
     table, rows = random.integers(0, 99, (7, length)).astype(dtype), random.integers(-7, 7, count)
-    np.testing.assert_array_equal(cpu.take(table, rows, None), table[rows], strict=True)
+    np.testing.assert_array_equal(kernels.take(table, rows, None), table[rows], strict=True)
 
 
 @pytest.mark.parametrize("row", [7, -8])
-def test_a_row_out_of_bounds_is_an_error(row):
+def test_a_row_out_of_bounds_is_an_error(kernels, row):
     with pytest.raises(IndexError, match=f"index {row} is out of bounds for 7 rows"):
-        cpu.take(np.ones((7, 2)), np.array([0, row]), None)
+        kernels.take(np.ones((7, 2)), np.array([0, row]), None)
 
 
 @few
 @given(SEEDS, TYPES, ODD, st.integers(1, 20), st.integers(1, 20), st.sampled_from([1, 200]))
-def test_softmax_cross_entropy(random, dtype, odd, n, classes, spread):
+def test_softmax_cross_entropy(kernels, random, dtype, odd, n, classes, spread):
     logits, target = (
         drawn(random, dtype, n, classes, odd=odd) * spread,
         random.integers(0, classes, n),
@@ -93,40 +124,40 @@ def test_softmax_cross_entropy(random, dtype, odd, n, classes, spread):
     }
     for reduction, expected in twins.items():
         for pair in zip(
-            cpu.cross_entropy(logits, target, -1, reduction, None), expected, strict=True
+            kernels.cross_entropy(logits, target, -1, reduction, None), expected, strict=True
         ):
             assert_twins(*pair)
 
 
-def test_float32_exp_and_erf_are_right_to_the_last_places():
+def test_float32_exp_and_erf_are_right_to_the_last_places(kernels):
     x = np.linspace(-87, 0, 100_001, dtype=np.float32)
     pairs, first = np.stack([np.zeros_like(x), x], 1), np.zeros(len(x), int)
     shares, power = (
-        cpu.cross_entropy(pairs, first, -1, "sum", None)[1][:, 1],
+        kernels.cross_entropy(pairs, first, -1, "sum", None)[1][:, 1],
         np.exp(x.astype(float)),
     )
     np.testing.assert_array_max_ulp(shares, (power / (1 + power)).astype(np.float32), 3)
     x = np.float32([*np.linspace(-6, 6, 100_001), *np.logspace(-30, 30), 0, np.inf, -np.inf])
-    np.testing.assert_array_max_ulp(cpu.erf(x), np.float32(list(map(math.erf, x))), 3)
-    assert np.isnan(cpu.erf(np.float32([np.nan])))
+    np.testing.assert_array_max_ulp(kernels.erf(x), np.float32(list(map(math.erf, x))), 3)
+    assert np.isnan(kernels.erf(np.float32([np.nan])))
 
 
 @few
 @given(SEEDS, TYPES, ODD, st.integers(1, 40), st.booleans(), st.booleans(), st.booleans())
-def test_sgd(random, dtype, odd, size, has_momentum, nesterov, maximize):
+def test_sgd(kernels, random, dtype, odd, size, has_momentum, nesterov, maximize):
     weight, velocity, grad = (drawn(random, dtype, size, odd=x) for x in (None, None, odd))
     momentum, g = 0.9 * has_momentum, (-grad if maximize else grad) + 0.2 * weight
     new = momentum * velocity + 0.7 * g if momentum else velocity.copy()
     expected = weight - 0.1 * ((g + momentum * new if nesterov else new) if momentum else g)
     numbers = np.array([0.1, momentum, 0.2, nesterov, maximize, 1, 0.7])
-    cpu.sgd_update(weight, grad, velocity, numbers, 1)
+    kernels.sgd_update(weight, grad, velocity, numbers, 1)
     assert_twins(weight, expected)
     assert_twins(velocity, new)
 
 
 @few
 @given(SEEDS, TYPES, ODD, st.integers(1, 40), st.booleans(), st.booleans())
-def test_adam(random, dtype, odd, size, decoupled, amsgrad):
+def test_adam(kernels, random, dtype, odd, size, decoupled, amsgrad):
     weight, mean, grad = (drawn(random, dtype, size, odd=x) for x in (None, None, odd))
     square, highest = drawn(random, dtype, 2, size) ** 2 + 1
     w, g = (weight * 0.98, grad) if decoupled else (weight, grad + 0.2 * weight)
@@ -135,7 +166,7 @@ def test_adam(random, dtype, odd, size, decoupled, amsgrad):
     scale = np.sqrt((top if amsgrad else v) / (1 - 0.99**3)) + 1e-3
     expected, step = w - 0.1 / (1 - 0.9**3) * m / scale, np.array(2, np.float32)
     numbers = np.array([0.1, 0.9, 0.99, 1e-3, 0.2, decoupled, False, amsgrad])
-    cpu.adam_update(weight, grad, mean, square, highest, step, numbers)
+    kernels.adam_update(weight, grad, mean, square, highest, step, numbers)
     for pair in [(weight, expected), (mean, m), (square, v), (highest, top), (step, 3)]:
         assert_twins(*pair)
 
@@ -154,7 +185,7 @@ def summed_back(parts, shape, size, stride):
 
 @few
 @given(SEEDS, TYPES, ODD, st.integers(1, 18), st.integers(1, 6), st.integers(1, 3), st.booleans())
-def test_convolution(random, dtype, odd, n, filters, size, relu):
+def test_convolution(kernels, random, dtype, odd, n, filters, size, relu):
     stride, channels = map(int, random.integers(1, 3, 2))
     x, window = (
         drawn(random, dtype, n, channels, 5, 7, odd=odd),
@@ -169,36 +200,37 @@ def test_convolution(random, dtype, odd, n, filters, size, relu):
     result = np.einsum("nchwij,ocij->nohw", patches, weight) + bias[:, None, None]
     grad = drawn(random, dtype, *result.shape)
     passed = summed_back(np.einsum("nohw,ocij->nchwij", grad, weight), padded.shape, size, stride)
-    actual = cpu.conv2d(x, weight, bias, window, 1, relu, None)
+    actual = kernels.conv2d(x, weight, bias, window, 1, relu, None)
     assert_twins(actual, np.maximum(result, 0) if relu else result)
     assert_twins(
-        cpu.conv2d_input_gradient(grad, x.shape, weight, window, 1, None), passed[..., 1:-1, 1:-1]
+        kernels.conv2d_input_gradient(grad, x.shape, weight, window, 1, None),
+        passed[..., 1:-1, 1:-1],
     )
     assert_twins(
-        cpu.conv2d_weight_gradient(grad, x, weight.shape, window, 1, None),
+        kernels.conv2d_weight_gradient(grad, x, weight.shape, window, 1, None),
         np.einsum("nohw,nchwij->ocij", grad, patches),
     )
-    assert_twins(cpu.conv2d_bias_gradient(grad, None), grad.sum((0, 2, 3), float))
+    assert_twins(kernels.conv2d_bias_gradient(grad, None), grad.sum((0, 2, 3), float))
 
 
 @few
 @given(SEEDS, TYPES, ODD, st.integers(1, 9), st.integers(1, 3), st.integers(1, 3), st.booleans())
-def test_pooling(random, dtype, odd, n, size, stride, relu):
+def test_pooling(kernels, random, dtype, odd, n, size, stride, relu):
     x = drawn(random, dtype, n, 2, 5, 7, odd=odd)
     regions = sliding_regions((5, 7), Window((size, size), (stride, stride), (0, 0)))
     patches, divisors = windows_of(x, size, stride), np.full(regions.output, size**2, dtype)
     grad = drawn(random, dtype, *patches.shape[:4])
     shares = np.broadcast_to(grad[..., None, None], patches.shape)
     passed = summed_back(shares / size**2, x.shape, size, stride)
-    assert_twins(cpu.avg_pool(x, regions, divisors, None), patches.mean((4, 5), float))
-    actual = cpu.avg_pool_gradient(grad, regions, divisors, x if relu else None, None)
+    assert_twins(kernels.avg_pool(x, regions, divisors, None), patches.mean((4, 5), float))
+    actual = kernels.avg_pool_gradient(grad, regions, divisors, x if relu else None, None)
     assert_twins(actual, gated(x, passed) if relu else passed)
 
-    peaks, places = cpu.max_pool(x, regions, None)
+    peaks, places = kernels.max_pool(x, regions, None)
     wins = (patches == peaks[..., None, None]) | np.isnan(patches)
     assert_twins(peaks, patches.max((4, 5)))
     assert_twins(
-        cpu.max_pool_gradient(grad, places, regions, None),
+        kernels.max_pool_gradient(grad, places, regions, None),
         summed_back(shares * wins, x.shape, size, stride),
     )
 

@@ -31,11 +31,12 @@ MODELS = {
 
 @pytest.mark.parametrize("size", [5, 70])  # our own products, and BLAS's
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_trains_to_the_same_bits(name, size):
+def test_a_model_trains_to_the_same_bits(name, size, device):
     def program(wrap):
-        model = MODELS[name]()
+        model = MODELS[name]().to(device)
         step = wrap(training(model))
-        losses = [step(impl.randn(size, 1, 16, 16), impl.randint(3, (size,))) for _ in range(4)]
+        images = impl.randn(4, size, 1, 16, 16, device=device)
+        losses = [step(each, impl.randint(3, (size,), device=device)) for each in images]
         return losses, model.state_dict(), [each.grad for each in model.parameters()]
 
     assert agree(program).replays == 2  # the first call has no gradients to clear, so it differs
@@ -53,11 +54,11 @@ def test_a_replay_is_one_native_call_with_fused_kernels_and_none_of_the_model(mo
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-def test_the_learning_rate_and_the_step_count_are_not_frozen(kind):
+def test_the_learning_rate_and_the_step_count_are_not_frozen(kind, device):
     def program(wrap):
-        optimizer = OPTIMIZERS[kind]((model := network()).parameters())
+        optimizer = OPTIMIZERS[kind]((model := network().to(device)).parameters())
         step = wrap(training(model, optimizer))
-        for batch in batches(6):
+        for batch in batches(6, device=device):
             step(*batch)
             optimizer.param_groups[0]["lr"] /= 2
             optimizer.param_groups[0]["weight_decay"] += 0.01
@@ -103,12 +104,12 @@ def test_a_schedule_and_clipping_may_be_part_of_the_step():
     assert agree(program).replays == 3
 
 
-def test_dropout_draws_a_new_mask_and_follows_the_mode():
+def test_dropout_draws_a_new_mask_and_follows_the_mode(device):
     def program(wrap):
-        model = network(nn.Dropout(0.5), nn.BatchNorm1d(7))
+        model = network(nn.Dropout(0.5), nn.BatchNorm1d(7)).to(device)
         step, (batch,), losses = (
             wrap(training(model, optim.SGD(model.parameters(), 0))),
-            batches(1),
+            batches(1, device=device),
             [],
         )
         for is_training in (True, True, True, False, False, True, False):
@@ -148,9 +149,9 @@ def test_an_input_may_have_another_layout_or_be_given_twice():
     assert agree(program).replays == 3
 
 
-def test_what_the_caller_keeps_is_never_overwritten():
+def test_what_the_caller_keeps_is_never_overwritten(device):
     def program(wrap):
-        optimizer = optim.SGD((model := network()).parameters(), 0.1)
+        optimizer = optim.SGD((model := network().to(device)).parameters(), 0.1)
 
         @wrap
         def step(batch):
@@ -161,7 +162,9 @@ def test_what_the_caller_keeps_is_never_overwritten():
             optimizer.step()
             return {"loss": loss, "parts": (hidden.view(-1)[3:], [model[2].bias.grad]), "name": "a"}
 
-        return [(step({"x": x, "y": y}), model[0].weight.grad) for x, y in batches(5)]
+        return [
+            (step({"x": x, "y": y}), model[0].weight.grad) for x, y in batches(5, device=device)
+        ]
 
     assert agree(program).replays == 3
 
@@ -232,9 +235,9 @@ class Sometimes(impl.autograd.Function):
         return grad * ctx.factor + ctx.saved_tensors[0], None
 
 
-def test_a_function_and_a_hook_run_anew_each_time():
+def test_a_function_and_a_hook_run_anew_each_time(device):
     def program(wrap):
-        weight, seen = impl.ones(3, requires_grad=True), []
+        weight, seen = impl.ones(3, device=device, requires_grad=True), []
         weight.register_hook(lambda grad: seen.append(grad) or grad * len(seen))
 
         @wrap
@@ -243,7 +246,7 @@ def test_a_function_and_a_hook_run_anew_each_time():
             Sometimes.apply((weight * x).relu(), 3).sum().backward()
             return weight.grad
 
-        return [step(impl.full((3,), float(n))) for n in range(5)], seen
+        return [step(impl.full_like(weight, n)) for n in range(5)], seen
 
     assert agree(program).replays == 3
 

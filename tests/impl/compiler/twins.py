@@ -8,11 +8,10 @@ from impl.compiler import EagerWarning
 from impl.compiler.nesting import leaves
 
 
-def batches(count, size=6):
-    generator = impl.Generator().manual_seed(1)
+def batches(count, size=6, device="cpu"):
+    options = {"generator": impl.Generator().manual_seed(1), "device": device}
     return [
-        (impl.randn(size, 5, generator=generator), impl.randint(3, (size,), generator=generator))
-        for _ in range(count)
+        (impl.randn(size, 5, **options), impl.randint(3, (size,), **options)) for _ in range(count)
     ]
 
 

@@ -8,7 +8,8 @@ import pytest
 
 import impl
 import impl.distributed as dist
-from impl.distributed import ReduceOp
+from tests.impl.distributed import calls
+from tests.impl.distributed.calls import LARGE, check, values
 
 TRANSPORTS = ["shm", "tcp", "dask"]
 transports = pytest.mark.parametrize("transport", TRANSPORTS)
@@ -18,68 +19,14 @@ all_reduces = pytest.mark.parametrize(
     [("shm", "direct"), *((t, a) for t in TRANSPORTS for a in ("auto", "ring", "tree", "hub"))],
 )
 
-# Shape, type, and whether the tensor is a strided view.
-FORMS = [
-    ((), "f4", False),
-    ((0, 2), "f4", False),
-    ((1,), "i8", False),
-    ((3, 7), "f8", True),
-    ((4,), "f2", False),
-    ((2, 1, 3), "i4", True),
-    ((5,), "u1", False),
-    ((6,), "?", False),
-]
-LARGE = ((1400, 1001), "f4", False)  # more than a shared segment, a piece or a Dask call holds
-ANSWERS = {
-    ReduceOp.SUM: lambda x: x.sum(0, dtype=x.dtype),
-    ReduceOp.AVG: lambda x: x.sum(0) / len(x),
-    ReduceOp.PRODUCT: lambda x: x.prod(0, dtype=x.dtype),
-    ReduceOp.MIN: lambda x: x.min(0),
-    ReduceOp.MAX: lambda x: x.max(0),
-}
-
-
-def values(form, *seed):
-    """Small whole numbers, so that every order of combining gives exactly the same."""
-    shape, dtype, _ = form
-    return np.asarray(np.random.default_rng(seed).integers(0, 5, shape, np.uint8)).astype(dtype)
-
-
-def tensor(form, *seed):
-    array = values(form, *seed)
-    if form[2]:
-        return impl.from_numpy(np.stack([array.T, array.T], -1)[..., 0].T)
-    return impl.from_numpy(array)
-
-
-def answer(op, form, ranks, *seed):
-    return np.asarray(ANSWERS[op](np.stack([values(form, r, *seed) for r in range(ranks)])))
-
-
-def check(actual, expected):
-    """Ranks compare for themselves, so that large tensors need not travel back."""
-    assert (actual.shape, actual.numpy().dtype) == (expected.shape, expected.dtype)
-    assert np.array_equal(actual.numpy(), expected), (actual, expected)
-
-
-def calling(async_op):
-    def call(collective, *args, **options):
-        work = collective(*args, **options, async_op=async_op)
-        assert (work.wait() and work.is_completed()) if async_op else work is None
-
-    return call
+tensor = functools.partial(calls.tensor_on, "cpu")
 
 
 @sizes
 @all_reduces
 def test_all_reduce_and_the_bytes_that_it_sends(on_ranks, transport, algorithm, ranks):
-    cases = [(op, form) for op in ReduceOp for form in FORMS] + [(ReduceOp.AVG, LARGE)]
-    cases = [(op, form) for op, form in cases if op is not ReduceOp.AVG or form[1][0] == "f"]
-
     def work(rank):
-        for number, (op, form) in enumerate(cases):
-            calling(number % 3 == 0)(dist.all_reduce, result := tensor(form, rank), op)
-            check(result, answer(op, form, ranks))
+        calls.all_reduces(rank)
         before = dist.ledger()["all_reduce"]
         dist.all_reduce(rounded := impl.tensor(np.random.default_rng(rank).random(30, "f4")))
         facts = dist.get_backend(), dist.get_rank(), dist.get_world_size()
@@ -106,41 +53,7 @@ def test_all_reduce_and_the_bytes_that_it_sends(on_ranks, transport, algorithm, 
 @sizes
 @transports
 def test_the_other_collectives(on_ranks, transport, ranks):
-    def work(rank):
-        everyone = range(ranks)
-        for number, form in enumerate([*FORMS, LARGE]):
-            root, call = number % ranks, calling(number % 2 == 1)
-            op = [ReduceOp.MAX, ReduceOp.SUM][form[1] != "?"] if number else ReduceOp.AVG
-
-            def blanks(form=form):
-                return [tensor(form, 99) for _ in everyone]
-
-            call(dist.broadcast, result := tensor(form, rank), root)
-            check(result, values(form, root))
-
-            call(dist.reduce, result := tensor(form, rank), root, op)
-            check(result, answer(op, form, ranks) if rank == root else values(form, rank))
-
-            results = blanks() if rank == root else []
-            call(dist.gather, tensor(form, rank), results or None, root)
-            call(dist.all_gather, gathered := blanks(), tensor(form, rank))
-            for peer, result in (*enumerate(results), *enumerate(gathered)):
-                check(result, values(form, peer))
-
-            parts = [tensor(form, rank, peer) for peer in everyone]
-            call(dist.scatter, result := tensor(form, 99), parts if rank == root else None, root)
-            check(result, values(form, root, rank))
-
-            call(dist.reduce_scatter, result := tensor(form, 99), parts, op)
-            check(result, answer(op, form, ranks, rank))
-
-            call(dist.all_to_all, parts, parts)  # in place, even
-            for peer in everyone:
-                check(parts[peer], values(form, peer, rank))
-            call(dist.barrier)
-        return "checked"
-
-    assert on_ranks(ranks, work, transport=transport) == ["checked"] * ranks
+    assert on_ranks(ranks, calls.other_collectives, transport=transport) == ["checked"] * ranks
 
 
 @transports
@@ -193,22 +106,7 @@ def test_uneven_parts(on_ranks, transport):
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 @transports
 def test_send_and_receive_round_a_ring(on_ranks, transport, ranks):
-    def work(rank):
-        right, left = (rank + 1) % ranks, (rank - 1) % ranks
-        for form in [*FORMS, LARGE]:
-            dist.send(tensor(form, rank), right)  # all at once, which must not deadlock
-            result = tensor(form, 99)
-            assert dist.recv(result, left) == left
-            check(result, values(form, left))
-            works = [
-                dist.irecv(result := tensor(form, 99)),
-                dist.isend(tensor(form, rank, 1), right),
-            ]
-            assert all(each.wait() for each in works)
-            check(result, values(form, left, 1))
-        return "checked"
-
-    assert on_ranks(ranks, work, transport=transport) == ["checked"] * ranks
+    assert on_ranks(ranks, calls.round_a_ring, transport=transport) == ["checked"] * ranks
 
 
 @transports

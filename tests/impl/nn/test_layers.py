@@ -8,7 +8,7 @@ from hypothesis import given, settings, strategies as st
 import impl
 from impl import nn
 from impl.nn import dropout
-from tests.torch_oracle import assert_close, assert_matches_torch, torch_state
+from tests.torch_oracle import OURS, assert_close, assert_matches_torch, torch_state
 
 IMAGES, ROWS, SEQUENCES = (11, 4, 7, 6), (5, 6), (3, 5, 8)
 CLASSES, FUTURE = np.array([3, 0, 4, 1, 1]), np.triu(np.ones((5, 5), bool), 1)
@@ -80,10 +80,9 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_layer_matches_torch(name):
+def test_a_layer_matches_torch(name, device):
     build, *inputs = LAYERS[name]
-    layers = {fw: build(fw).double() for fw in (impl, torch)}
-    ours, theirs = layers.values()
+    ours, theirs = build(impl).double().to(device), build(torch).double()
     assert list(ours.state_dict()) == list(theirs.state_dict())
     for mine, other in zip(ours.state_dict().values(), theirs.state_dict().values(), strict=True):
         if other.unique().numel() == 1:  # it starts from a constant
@@ -93,14 +92,14 @@ def test_a_layer_matches_torch(name):
     theirs.load_state_dict(torch_state(ours))
 
     def call(fw, *tensors):
-        outputs = layers[fw](*tensors)
+        outputs = (theirs if fw is torch else ours)(*tensors)
         return fw.cat([x.flatten() for x in outputs]) if isinstance(outputs, tuple) else outputs
 
     random = np.random.default_rng(0)
     for training in (True, True, False):
         ours.train(training), theirs.train(training)
         arrays = [random.normal(1, 2, x) if isinstance(x, tuple) else x.copy() for x in inputs]
-        assert_matches_torch(call, *arrays)
+        assert_matches_torch(call, *arrays, device=device)
         for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             assert_close(mine.grad, other.grad)
         for mine, other in zip(ours.buffers(), theirs.buffers(), strict=True):
@@ -115,16 +114,20 @@ def pairs(low, high):
 @given(
     st.integers(1, 19), st.integers(1, 3), *[pairs(1, 5)] * 3, pairs(1, 3), pairs(0, 3), pairs(1, 2)
 )
-def test_any_convolution_matches_torch(samples, groups, channels, kernel, extra, stride, pad, step):
+def test_any_convolution_matches_torch(
+    device, samples, groups, channels, kernel, extra, stride, pad, step
+):
     image = [d * (k - 1) + e for k, d, e in zip(kernel, step, extra, strict=True)]
     shapes = [(samples, groups * channels[0], *image), (groups * channels[1], channels[0], *kernel)]
     arrays = [np.random.default_rng(0).standard_normal(each) for each in (*shapes, shapes[1][:1])]
     assert_matches_torch(
-        lambda fw, *args: fw.nn.functional.conv2d(*args, stride, pad, step, groups), *arrays
+        lambda fw, *args: fw.nn.functional.conv2d(*args, stride, pad, step, groups),
+        *arrays,
+        device=device,
     )
 
 
-def test_nan_and_infinity_stay_in_their_own_sample():
+def test_nan_and_infinity_stay_in_their_own_sample(device):
     x = np.random.default_rng(0).standard_normal((9, 1, 6, 6)).astype("f")
     x[0, 0, 0, 0], x[8, 0, 5, 5] = np.nan, -np.inf
 
@@ -132,14 +135,14 @@ def test_nan_and_infinity_stay_in_their_own_sample():
         maps = fw.nn.functional.conv2d(x, fw.ones(2, 1, 3, 3))
         return fw.nn.functional.max_pool2d(maps, 2) + fw.nn.functional.avg_pool2d(maps, 2)
 
-    assert_matches_torch(network, x)
+    assert_matches_torch(network, x, device=device)
 
 
-def test_normalisation_in_float32_survives_long_rows_far_from_zero():
+def test_normalisation_in_float32_survives_long_rows_far_from_zero(device):
     x = np.random.default_rng(0).normal(1000, 1, (3, 2, 50_000)).astype("f")
     expected = torch.nn.functional.batch_norm(torch.tensor(x).double(), None, None, training=True)
-    actual = nn.functional.batch_norm(impl.tensor(x), None, None, training=True)
-    np.testing.assert_allclose(actual.numpy(), expected, atol=1e-4)  # the spacing at 1000 is 6e-5
+    actual = nn.functional.batch_norm(impl.tensor(x).to(device), None, None, training=True)
+    np.testing.assert_allclose(actual.cpu(), expected, atol=1e-4)  # the spacing at 1000 is 6e-5
 
 
 def test_an_index_changed_through_numpy_cannot_write_out_of_bounds():
@@ -150,9 +153,9 @@ def test_an_index_changed_through_numpy_cannot_write_out_of_bounds():
         vectors.sum().backward()
 
 
-def test_dropout_keeps_the_mean_and_passes_its_mask_back():
+def test_dropout_keeps_the_mean_and_passes_its_mask_back(device):
     impl.manual_seed(0)
-    x, layer = impl.ones(100, 100, 2, 2, requires_grad=True), nn.Dropout(0.2)
+    x, layer = impl.ones(100, 100, 2, 2, device=device, requires_grad=True), nn.Dropout(0.2)
     y = layer(x)
     y.sum().backward()
     assert set(y.flatten().tolist()) == {0, 1.25}
@@ -184,12 +187,12 @@ def test_dropout_keeps_the_mean_and_passes_its_mask_back():
         lambda fw, w: fw.multinomial(fw.tensor([1.0, 0, 2, 4]), 90_000, replacement=True),
     ],
 )
-def test_draws_have_torchs_distribution(fill):
+def test_draws_have_torchs_distribution(fill, device):
     ours, theirs = (
         (fw.manual_seed(0), fill(fw, fw.empty(300, 30, 3, 3, requires_grad=True)))[1]
-        for fw in (impl, torch)
+        for fw in (OURS[device], torch)
     )
-    ours, theirs = (np.sort(each.detach().numpy(), None) for each in (ours, theirs))
+    ours, theirs = (np.sort(each.numpy(force=True), None) for each in (ours, theirs))
     assert ours.dtype == theirs.dtype
     shares_below = [np.searchsorted(each, theirs, "right") / len(each) for each in (ours, theirs)]
     assert np.abs(np.subtract(*shares_below)).max() < 0.012
@@ -213,7 +216,6 @@ def test_draws_have_torchs_distribution(fill):
         (lambda x: nn.MultiheadAttention(4, 2)(x[0], x[0, :, :1], x[0, :, :1]), "of one batch"),
         (lambda x: setattr(nn.Linear(2, 2, bias=False), "bias", x), "is a Parameter"),
         (lambda x: nn.Embedding(3, 2, sparse=True), "sparse"),
-        (lambda x: nn.Linear(2, 2).to("cuda"), "not available"),
     ],
 )
 def test_what_does_not_fit_is_named(call, message):

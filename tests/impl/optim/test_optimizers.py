@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import impl
-from tests.torch_oracle import assert_close
+from tests.torch_oracle import OURS, assert_close
 
 CONFIGURATIONS = [
     ("SGD", {"lr": 0.1}),
@@ -44,8 +44,8 @@ def train(fw, kind, options, dtype, restart_at=None):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
 @pytest.mark.parametrize(("kind", "options"), CONFIGURATIONS)
-def test_steps_match_torch_across_a_restart(kind, options, dtype, tolerance):
-    ours, our_state = train(impl, kind, options, dtype, restart_at=3)
+def test_steps_match_torch_across_a_restart(kind, options, dtype, tolerance, device):
+    ours, our_state = train(OURS[device], kind, options, dtype, restart_at=3)
     theirs, their_state = train(torch, kind, options, dtype)
     for mine, other in zip(ours, theirs, strict=True):
         assert_close(mine, other, tolerance)
@@ -100,18 +100,18 @@ def test_bad_options_are_refused(build, error):
         lambda utils, p: utils.clip_grad_value_(p, 2),
     ],
 )
-def test_clipping_matches_torch(clip):
+def test_clipping_matches_torch(clip, device):
     def clipped(fw):
         parameters = [fw.ones(3, requires_grad=True) for _ in range(3)]
         (parameters[0] * fw.tensor([1, -4, 0]) + parameters[1] * 3).sum().backward()
         norm = clip(fw.nn.utils, parameters)
         return fw.cat([parameters[0].grad, parameters[1].grad, fw.tensor([norm or 0.0])])
 
-    assert_close(clipped(impl), clipped(torch))
+    assert_close(clipped(OURS[device]), clipped(torch))
 
 
-def test_an_expanded_parameter_is_not_written_to():
-    weight = impl.zeros(1).expand(3).requires_grad_()
+def test_an_expanded_parameter_is_not_written_to(device):
+    weight = impl.zeros(1, device=device).expand(3).requires_grad_()
     weight.sum().backward()
     with pytest.raises(RuntimeError, match="expanded"):
         impl.optim.SGD([weight]).step()

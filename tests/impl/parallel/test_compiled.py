@@ -42,7 +42,7 @@ def test_a_strategy_replays_with_the_eager_bits(on_ranks, transport, variant):
                 Setup(*parts, compile=compile, allow_unused=True),
             )
         before = dist.ledger()["all_reduce"]
-        sums = [strategy.train_step(samples, np.arange(n, n + 14)).tolist() for n in range(8)]
+        sums = [strategy.train_step(samples, np.arange(n, n + 14)).read() for n in range(8)]
         spent = dist.ledger()["all_reduce"] - before
         weights = [each.tolist() for each in model.state_dict().values()]
         return (sums, weights, spent.calls, spent.sent_bytes), compile and strategy.compiled.replays

@@ -17,8 +17,8 @@ def network(norm=nn.LayerNorm):
     return nn.Sequential(nn.Linear(6, 9), norm(9), nn.Tanh(), nn.Dropout(0.2), nn.Linear(9, 3))
 
 
-def trainer(workers=1, scheduler="threads", *, kind="adam", model=None, **options):
-    model = model or network()
+def trainer(workers=1, scheduler="threads", *, kind="adam", model=None, device="cpu", **options):
+    model = (model or network()).to(device)
     if kind == "adam":
         optimizer = optim.Adam(model.parameters(), 0.02)
     else:
@@ -38,7 +38,11 @@ def bits(trainer):
     state = trainer.optimizer.state_dict()
     tensors = [*trainer.model.state_dict().values()]
     tensors += [x for each in state["state"].values() for x in each.values()]
-    return [each.numpy().tobytes() for each in tensors], state["param_groups"], trainer.steps
+    return (
+        [each.numpy(force=True).tobytes() for each in tensors],
+        state["param_groups"],
+        trainer.steps,
+    )
 
 
 class At(Callback):

@@ -33,9 +33,9 @@ def stopped_at(step, *arguments, **options):
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
-def test_a_run_resumes_to_the_same_bits_and_saves_a_model_that_torch_loads(name, tmp_path):
+def test_a_run_resumes_to_the_same_bits_and_saves_a_model_that_torch_loads(name, tmp_path, device):
     workers, strategy = STRATEGIES[name]
-    options = {"strategy": strategy, "max_grad_norm": 0.5}
+    options = {"strategy": strategy, "max_grad_norm": 0.5, "device": device}
     unbroken = trained(workers, epochs=2, **options)
     assert stopped_at(7, workers, checkpoints=tmp_path, **options).steps == 7
     with trainer(workers, checkpoints=tmp_path, **options) as resumed:

@@ -1,0 +1,36 @@
+"""`exclude`: the combinations that a sweep leaves out of its product."""
+
+from collections.abc import Mapping, Sequence
+
+from harness.errors import InputError
+from harness.experiment.located import Located, quoted
+from harness.experiment.settings import folded
+
+_EXAMPLE = "[{device: cpu, workers: 4}]"
+
+
+def check_exclusions(given: Located, axes: Mapping[str, Sequence[Located]]) -> None:
+    """A value that the sweep does not have is a slip, and would leave out nothing."""
+    for rule in given.value if isinstance(given.value, list) else [Located(None, given.where)]:
+        if not isinstance(rule.value, dict) or not rule.value:
+            raise InputError(
+                rule.where, f"exclude cannot be {given.shown()}. Give a list such as {_EXAMPLE}."
+            )
+        for key, value in rule.value.items():
+            if not any(_is_same(value, each) for each in axes.get(key, ())):
+                raise InputError(
+                    value.where,
+                    f"the sweep has no {quoted(key)} of {value.shown()} to exclude. "
+                    "Write both as they stand under sweep.",
+                )
+
+
+def is_excluded(values: Mapping[str, Located], exclusions: Located) -> bool:
+    return any(
+        all(_is_same(value, values.get(key)) for key, value in rule.value.items())
+        for rule in exclusions.value
+    )
+
+
+def _is_same(one: Located, other: Located | None) -> bool:
+    return other is not None and bool(folded(one.plain()) == folded(other.plain()))

@@ -1,0 +1,63 @@
+"""The CPU's kernels for CuPy's arrays. None of them waits for the GPU.
+
+Products are cuBLAS's, and the loops are in `sources/`. Those add in a fixed order, never by
+atomics, so a step gives the same bits each time.
+"""
+
+from impl.backend.cuda import runtime
+from impl.backend.cuda.checks import require_indices, require_within
+from impl.backend.cuda.convolution import (
+    conv2d,
+    conv2d_bias_gradient,
+    conv2d_input_gradient,
+    conv2d_weight_gradient,
+)
+from impl.backend.cuda.layers import dropout_mask, erf, from_half, relu, relu_gradient, to_half
+from impl.backend.cuda.losses import cross_entropy, scale_rows
+from impl.backend.cuda.normalisation import channel_sums, moments, rescale, standardise_gradient
+from impl.backend.cuda.pooling import avg_pool, avg_pool_gradient, max_pool, max_pool_gradient
+from impl.backend.cuda.products import (
+    linear,
+    linear_bias_gradient,
+    linear_input_gradient,
+    linear_weight_gradient,
+)
+from impl.backend.cuda.rows import add_at, add_rows_at, take
+from impl.backend.cuda.updates import adam_update, sgd_update
+from impl.backend.dispatch import call_first
+
+call_first(runtime.use_device_of)
+
+__all__ = [
+    "adam_update",
+    "add_at",
+    "add_rows_at",
+    "avg_pool",
+    "avg_pool_gradient",
+    "channel_sums",
+    "conv2d",
+    "conv2d_bias_gradient",
+    "conv2d_input_gradient",
+    "conv2d_weight_gradient",
+    "cross_entropy",
+    "dropout_mask",
+    "erf",
+    "from_half",
+    "linear",
+    "linear_bias_gradient",
+    "linear_input_gradient",
+    "linear_weight_gradient",
+    "max_pool",
+    "max_pool_gradient",
+    "moments",
+    "relu",
+    "relu_gradient",
+    "require_indices",
+    "require_within",
+    "rescale",
+    "scale_rows",
+    "sgd_update",
+    "standardise_gradient",
+    "take",
+    "to_half",
+]

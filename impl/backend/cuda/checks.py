@@ -1,0 +1,53 @@
+"""Checks on values that make nobody wait. CuPy itself wraps a stray index round, in silence.
+
+A kernel notes the first fault in its GPU's record, and goes on safely. The fault is raised when the
+host next reads from that GPU, or waits for it.
+"""
+
+from collections.abc import Sequence
+
+import cupy
+import numpy as np
+
+from impl.backend.cuda.source import Source
+from impl.backend.dispatch import Array
+from impl.backend.faults import Fault
+
+_SOURCE = Source("checks")
+_STRAY_INDEX = Fault(IndexError, "index {value} is out of bounds for a dimension of size {size}")
+
+_faults: dict[int, Fault] = {}  # by their codes
+_records: dict[int, cupy.ndarray] = {}  # by GPU: a code or 0, the value and the size
+_unread: set[int] = set()  # the GPUs on which a check may have run since
+
+
+def require_within(values: Array, low: int, high: int, fault: Fault) -> None:
+    """Both bounds are allowed."""
+    values = values.astype(np.float32) if values.dtype == np.float16 else values
+    _SOURCE.for_each("check", values.dtype, values.size, values, low, high, *watching_for(fault))
+
+
+def require_indices(sizes: Sequence[int], indices: Sequence[Array]) -> None:
+    for size, each in zip(sizes, indices, strict=True):
+        require_within(each, -size, size - 1, _STRAY_INDEX)
+
+
+def watching_for(fault: Fault) -> tuple[Array, int]:
+    """The last two arguments of a kernel that may find it."""
+    gpu, code = cupy.cuda.runtime.getDevice(), hash(fault) | 1
+    if gpu not in _records:
+        _records.setdefault(gpu, cupy.zeros(3, np.int64))
+    _faults[code] = fault
+    _unread.add(gpu)
+    return _records[gpu], code
+
+
+def raise_any() -> None:
+    if (gpu := cupy.cuda.runtime.getDevice()) in _unread:
+        _unread.discard(gpu)
+        code, value, size = _records[gpu].get().tolist()
+        if code:
+            _records[gpu].fill(0)
+            error = _faults[code].of(value, size)
+            error.add_note(f"cuda:{gpu} found this earlier. Its results since then are wrong.")
+            raise error

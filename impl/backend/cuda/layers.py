@@ -1,0 +1,47 @@
+"""Element-wise kernels."""
+
+from typing import Any
+
+import numpy as np
+
+from impl.backend import memory
+from impl.backend.cuda.source import Source, room
+from impl.backend.dispatch import Array
+from impl.devices import device
+
+_GATES, _SOURCE = Source("gates"), Source("layers")
+
+
+def relu(a: Array, out: Array | None = None) -> Array:
+    return relu_gradient(a, a, out)
+
+
+def relu_gradient(grad: Array, result: Array, out: Array | None = None) -> Array:
+    """`out` may be `grad`."""
+    out = room(out, grad.shape, grad.dtype)
+    _GATES.for_each("where_positive", out.dtype, out.size, result, grad, out)
+    return out
+
+
+def erf(a: Array) -> Array:
+    out = room(None, a.shape, a.dtype)
+    _SOURCE.for_each("error_function", a.dtype, a.size, a, out)
+    return out
+
+
+def dropout_mask(
+    shape: tuple[int, ...], dtype: np.dtype[Any], p: float, random: Any, place: device
+) -> Array:
+    """One number from the host's stream decides it all."""
+    mask = memory.empty(shape, np.promote_types(dtype, np.float32), place)
+    seed, factor = int(random.integers(2**63)), 1 / (1 - p) if p < 1 else 0.0
+    _SOURCE.for_each("dropout_mask", mask.dtype, mask.size, seed, p, factor, mask)
+    return mask.astype(dtype, copy=False)
+
+
+def to_half(singles: Array) -> Array:
+    return singles.astype(np.float16)
+
+
+def from_half(halves: Array) -> Array:
+    return halves.astype(np.float32)

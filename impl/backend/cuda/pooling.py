@@ -1,0 +1,76 @@
+"""Pooling over the last two dimensions, by tables of places.
+
+A gradient has a thread for each input, which asks the outputs that cover it. So none need add to
+another's sum.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from impl.backend.cuda.source import Source, room
+from impl.backend.dispatch import Array
+from impl.backend.memory import device_of, moved
+from impl.backend.windows import Pair, Regions, taps_of
+from impl.devices import device
+
+_SOURCE = Source("pooling")
+
+
+def avg_pool(images: Array, regions: Regions, divisors: Array, out: Array | None) -> Array:
+    """`divisors` has one for each output of an image."""
+    out = _room(out, images, regions.output, images.dtype)
+    table = _table(regions, False, device_of(images))
+    _SOURCE.for_each("average", out.dtype, out.size, *table, images, divisors, out)
+    return out
+
+
+def avg_pool_gradient(
+    grad: Array, regions: Regions, divisors: Array, gate: Array | None, out: Array | None
+) -> Array:
+    """With the result of a ReLU as `gate`, it goes on through that ReLU."""
+    out = _room(out, grad, regions.image, grad.dtype)
+    table = _table(regions, True, device_of(grad))
+    _SOURCE.for_each("share_out", out.dtype, out.size, *table, grad, divisors, gate, out)
+    return out
+
+
+def max_pool(
+    images: Array, regions: Regions, out: tuple[Array, Array] | None
+) -> tuple[Array, Array]:
+    """The peaks, and the place of each in its flattened image: -1 if it saw only padding."""
+    peaks, places = out or (_room(None, images, regions.output, x) for x in (images.dtype, "int32"))
+    table = _table(regions, False, device_of(images))
+    _SOURCE.for_each("find_peaks", peaks.dtype, peaks.size, *table, images, peaks, places)
+    return peaks, places
+
+
+def max_pool_gradient(grad: Array, places: Array, regions: Regions, out: Array | None) -> Array:
+    out = _room(out, grad, regions.image, grad.dtype)
+    table = _table(regions, True, device_of(grad))
+    _SOURCE.for_each("gather_from_peaks", out.dtype, out.size, *table, grad, places, out)
+    return out
+
+
+def _room(out: Array | None, images: Array, size: Pair, dtype: np.typing.DTypeLike) -> Array:
+    return room(out, (*images.shape[:-2], *size), dtype)
+
+
+@functools.lru_cache(256)
+def _table(regions: Regions, backwards: bool, place: device) -> tuple[int, int, int, Array]:
+    """The sizes of a plane that is read and of one that is written; the taps' number and places."""
+    sizes = math.prod(regions.image), math.prod(regions.output)
+    taps = _inverted(taps_of(regions), sizes[0]) if backwards else taps_of(regions)
+    return sizes[backwards], taps.shape[1], len(taps), moved(taps, place)
+
+
+def _inverted(taps: Array, inputs: int) -> Array:
+    """(tap, input): the outputs that cover each input, in their order, and then -1."""
+    outputs, which = np.nonzero(taps.T >= 0)
+    order = np.argsort(covered := taps[which, outputs], stable=True)
+    covered, outputs = covered[order], outputs[order]
+    nth = np.arange(len(covered)) - np.searchsorted(covered, covered)
+    table = np.full((nth.max(initial=0) + 1, inputs), -1, np.int32)
+    table[nth, covered] = outputs
+    return table

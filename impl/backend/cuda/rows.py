@@ -1,0 +1,44 @@
+"""Kernels that read or write the rows that an array of integers names."""
+
+import math
+from typing import Any
+
+import cupy
+import numpy as np
+
+from impl.backend.cuda.checks import watching_for
+from impl.backend.cuda.source import Source, room
+from impl.backend.dispatch import Array
+from impl.backend.faults import STRAY_ROW
+
+_SOURCE = Source("rows")
+_OWNERS = 128  # of each column, among which a table's rows are dealt
+
+
+def take(table: Array, rows: Array, out: Array | None) -> Array:
+    if rows.size and not len(table):
+        raise IndexError("no index is within the bounds of a tensor with no rows")
+    out = room(out, (*rows.shape, *table.shape[1:]), table.dtype)
+    args = len(table), math.prod(table.shape[1:]), rows.astype(np.int64, copy=False), table, out
+    _SOURCE.for_each("take", table.dtype, out.size, *args, *watching_for(STRAY_ROW))
+    return out
+
+
+def add_rows_at(table: Array, rows: Array, values: Array) -> None:
+    """table[rows] += values (N, D), counting a repeated row each time."""
+    if table.dtype == np.float16:
+        add_rows_at(wide := table.astype(np.float32), rows, values.astype(np.float32))
+        table[...] = wide
+        return
+    threads = min(_OWNERS, len(table)) * table.shape[1]
+    args = *table.shape, rows.astype(np.int64, copy=False), len(rows), values, table
+    _SOURCE.for_each("add_rows", table.dtype, threads, *args)
+
+
+def add_at(a: Array, key: tuple[Any, ...], values: Array) -> None:
+    """By atomics: where an index repeats, the order of the sum may vary, as in torch."""
+    if a.itemsize > 1:
+        cupy.add.at(a, key, values)  # NumPy's does not hand a tuple of indices over
+    else:
+        add_at(wide := a.astype(np.int32), key, values.astype(np.int32))
+        a[...] = wide.astype(a.dtype)

@@ -1,0 +1,47 @@
+// What every file of kernels begins with, after a typedef of `real` as its arrays' element type.
+// All arrays are contiguous. A kernel is right for any grid whose blocks have 2^k <= 256 threads.
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+#define KERNEL extern "C" __global__ void
+
+// The grid's threads share the elements; its blocks share them; a block's threads share them.
+#define FOR_EACH(i, count) \
+    for (i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x; i < (count); \
+         i += (i64)gridDim.x * blockDim.x)
+#define FOR_EACH_BLOCK(i, count) for (i64 i = blockIdx.x; i < (count); i += gridDim.x)
+#define FOR_EACH_THREAD(i, count) for (i64 i = threadIdx.x; i < (count); i += blockDim.x)
+
+// Every thread of the block calls it, and gets the result.
+__device__ inline double across_block(double value, bool largest) {
+    __shared__ double parts[256];
+    parts[threadIdx.x] = value;
+    __syncthreads();
+    for (unsigned half = blockDim.x / 2; half > 0; half /= 2) {
+        if (threadIdx.x < half) {
+            double mine = parts[threadIdx.x], other = parts[threadIdx.x + half];
+            parts[threadIdx.x] = largest ? fmax(mine, other) : mine + other;
+        }
+        __syncthreads();
+    }
+    double result = parts[0];
+    __syncthreads();  // before the next call overwrites it
+    return result;
+}
+
+__device__ inline double block_sum(double value) { return across_block(value, false); }
+__device__ inline double block_max(double value) { return across_block(value, true); }
+
+// NaN passes, as in torch.
+__device__ inline real gated(real gate, real value) { return gate <= (real)0 ? (real)0 : value; }
+
+#define MINUS_INFINITY __longlong_as_double(0xFFF0000000000000ull)
+
+// Only the first fault is kept. See checks.py.
+__device__ inline void note_fault(i64* record, i64 code, i64 value, i64 size) {
+    if (atomicCAS((u64*)record, 0ull, (u64)code) == 0) {
+        record[1] = value;
+        record[2] = size;
+    }
+}

@@ -1,0 +1,66 @@
+KERNEL add_bias(i64 count, i64 units, const real* bias, bool relu, real* a) {
+    FOR_EACH(i, count) {
+        real value = bias ? a[i] + bias[i % units] : a[i];
+        a[i] = relu ? gated(value, value) : value;
+    }
+}
+
+KERNEL error_function(i64 count, const real* a, real* out) {
+    FOR_EACH(i, count) out[i] = erf(a[i]);
+}
+
+// Element i takes the i-th number of SplitMix64 (Steele, Lea and Flood, 2014).
+KERNEL dropout_mask(i64 count, i64 seed, double p, double factor, real* mask) {
+    FOR_EACH(i, count) {
+        u64 bits = (u64)seed + (u64)(i + 1) * 0x9E3779B97F4A7C15ull;
+        bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9ull;
+        bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBull;
+        float uniform = (float)((bits ^ (bits >> 31)) >> 40) / (1 << 24);
+        mask[i] = uniform >= (float)p ? (real)factor : (real)0;
+    }
+}
+
+// The arrays of the next three are (outer, channels, inner), or have one value for each channel.
+
+KERNEL channel_sums(
+    i64 channels, i64 each, i64 inner,
+    const real* a, const real* mean, const real* grad, double* wide, real* narrow
+) {
+    FOR_EACH_BLOCK(c, channels) {
+        double total = 0;
+        FOR_EACH_THREAD(k, each) {
+            i64 i = (k / inner * channels + c) * inner + k % inner;
+            real value = mean ? a[i] - mean[c] : a[i];
+            total += mean ? value * (grad ? grad[i] : value) : value;
+        }
+        total = block_sum(total);
+        if (threadIdx.x == 0) {
+            if (wide) wide[c] = total;
+            else narrow[c] = (real)total;
+        }
+    }
+}
+
+KERNEL rescale(
+    i64 count, i64 channels, i64 inner,
+    const real* a, const real* mean, const real* factor, const real* offset, real* out
+) {
+    FOR_EACH(i, count) {
+        i64 c = i / inner % channels;
+        out[i] = (a[i] - mean[c]) * factor[c] + offset[c];
+    }
+}
+
+KERNEL standardise_gradient(
+    i64 count, i64 outer, i64 channels, i64 inner, const real* grad, const real* a,
+    const real* mean, const real* scale, const real* factor,
+    const double* grad_sums, const double* product_sums, real* out
+) {
+    double share = 1.0 / (outer * inner);
+    FOR_EACH(i, count) {
+        i64 c = i / inner % channels;
+        real level = (real)(grad_sums[c] * share);
+        real slope = (real)(product_sums[c] * share * scale[c] * scale[c]);
+        out[i] = (grad[i] - level - (a[i] - mean[c]) * slope) * factor[c];
+    }
+}

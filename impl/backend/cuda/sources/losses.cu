@@ -1,0 +1,50 @@
+// Each row's loss, and its derivative. A block takes a row at a time.
+KERNEL row_losses(
+    i64 rows, i64 classes, const i64* target, i64 ignored, real* losses, real* slopes,
+    const real* logits, i64* record, i64 code
+) {
+    FOR_EACH_BLOCK(row, rows) {
+        const real* scores = logits + row * classes;
+        real* slope = slopes + row * classes;
+        i64 label = target[row];
+        if (label == ignored || label < 0 || label >= classes) {  // the whole block, or none of it
+            FOR_EACH_THREAD(c, classes) slope[c] = 0;
+            if (threadIdx.x == 0) {
+                losses[row] = 0;
+                if (label != ignored) note_fault(record, code, label, classes);
+            }
+            continue;
+        }
+        real peak = (real)MINUS_INFINITY, total = 0;
+        FOR_EACH_THREAD(c, classes) peak = fmax(peak, scores[c]);
+        peak = (real)block_max(peak);
+        FOR_EACH_THREAD(c, classes) total += slope[c] = exp(scores[c] - peak);
+        total = (real)block_sum(total);
+        FOR_EACH_THREAD(c, classes) slope[c] = slope[c] / total - (real)(c == label);
+        if (threadIdx.x == 0) losses[row] = log(total) - (scores[label] - peak);
+    }
+}
+
+// Their sum or mean. Every block works that out for itself, and then scales some of the slopes.
+KERNEL total_loss(
+    i64 rows, i64 classes, const i64* target, i64 ignored, const real* losses, real* slopes,
+    bool mean, real* loss
+) {
+    double total = 0, counted = 0;
+    FOR_EACH_THREAD(row, rows) {
+        total += losses[row];
+        counted += target[row] != ignored;
+    }
+    total = block_sum(total);
+    counted = block_sum(counted);
+    if (blockIdx.x == 0 && threadIdx.x == 0) *loss = (real)(mean ? total / counted : total);
+    if (mean && counted > 0) {
+        real weight = (real)(1 / counted);
+        FOR_EACH(i, rows * classes) slopes[i] *= weight;
+    }
+}
+
+// Each run of `length` elements has a factor.
+KERNEL scale_runs(i64 count, i64 length, const real* a, const real* factors, real* out) {
+    FOR_EACH(i, count) out[i] = a[i] * factors[i / length];
+}

@@ -1,0 +1,45 @@
+"""Optimiser updates, each one pass over a parameter and its state, in torch's arithmetic.
+
+The settings and Adam's count stay on the host, and reach a kernel as its arguments.
+"""
+
+import math
+from typing import Any
+
+from impl.backend.cuda.source import Source
+from impl.backend.dispatch import Array
+from impl.backend.memory import packed
+
+_SOURCE = Source("updates")
+
+
+def sgd_update(weight: Array, grad: Array, velocity: Array, numbers: Array, nth: int) -> None:
+    """lr, momentum, decay, nesterov, maximize, and each gradient's share in its velocity."""
+    lr, momentum, decay, nesterov, maximize = numbers[:5].tolist()
+    settings = lr, momentum, float(numbers[5 + nth]), decay, bool(nesterov), bool(maximize)
+    _update("sgd", weight, grad, velocity if momentum else None, *settings)
+
+
+def adam_update(
+    weight: Array,
+    grad: Array,
+    mean: Array,
+    square: Array,
+    highest: Array,
+    step: Array,
+    numbers: Array,
+) -> None:
+    """lr, both betas, eps, weight decay, decoupled, maximize, amsgrad."""
+    step[()] += 1
+    lr, beta1, beta2, eps, decay, decoupled, maximize, amsgrad = numbers.tolist()
+    rate, correction = lr / (1 - beta1 ** float(step)), math.sqrt(1 - beta2 ** float(step))
+    shrink, retain = (0.0, 1 - lr * decay) if decoupled else (decay, 1.0)
+    settings = rate, correction, beta1, beta2, eps, shrink, retain, bool(maximize)
+    _update("adam", weight, grad, mean, square, highest if amsgrad else None, *settings)
+
+
+def _update(kernel: str, weight: Array, *args: Any) -> None:
+    """A parameter may be a transposed view. Its state is always contiguous."""
+    _SOURCE.for_each(kernel, weight.dtype, weight.size, own := packed(weight), *args)
+    if own is not weight:
+        weight[...] = own

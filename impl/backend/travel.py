@@ -1,0 +1,42 @@
+"""A GPU's array in a pickle. It arrives on the GPU of the thread that reads it, such as a rank."""
+
+import copy
+import weakref
+from typing import Any
+
+import numpy as np
+
+from impl.backend import gpus, memory
+from impl.backend.dispatch import Array
+
+
+class _Parcel:
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _on_current_gpu, (memory.on_host(self.array),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Array:
+        return copy.deepcopy(self.array, memo)
+
+
+_parcels: weakref.WeakValueDictionary[int, _Parcel] = weakref.WeakValueDictionary()
+
+
+def outgoing(array: Array) -> Any:
+    """One object for one array, so that tensors which share theirs still do on arrival."""
+    if isinstance(array, np.ndarray):
+        return array
+    return _parcels.setdefault(id(array), _Parcel(array))
+
+
+def incoming(arrived: Any) -> Array:
+    """It can be written to."""
+    if isinstance(arrived, np.ndarray):
+        return np.require(arrived, requirements="W")
+    return arrived.array if isinstance(arrived, _Parcel) else arrived  # a shallow copy's is one
+
+
+def _on_current_gpu(array: Array) -> Array:
+    return memory.moved(array, gpus.resolved("cuda"))

@@ -1,0 +1,82 @@
+"""The GPUs that a test runs on. Either kind can be sent to a worker."""
+
+import functools
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+import pytest
+
+import impl
+from impl.backend import gpus
+from impl.distributed.launcher.packing import pack, unpack
+from impl.distributed.spawning import in_group
+
+_lasting = ExitStack()
+
+
+class _Gpus:
+    def require(self, count):
+        if self.count < count:
+            pytest.skip(f"it needs {count} GPUs, and there are {self.count}")
+
+    def spawn(self, pool, nprocs, fn, transport="auto", timeout=60):
+        """`dist.spawn`, on workers that see these."""
+        job = functools.partial(_in_group, self)
+        results = pool.run(job, (fn, (), transport, "auto"), nprocs, timeout=timeout)
+        return list(map(unpack, results))
+
+    @contextmanager
+    def on(self, pool, nprocs):
+        """Its first workers see these, whatever their jobs."""
+        pool.run(_begin, (self,), nprocs)
+        try:
+            yield
+        finally:
+            pool.run(_end, (), nprocs)
+
+
+@dataclass
+class Real(_Gpus):
+    count: int = field(default_factory=impl.cuda.device_count)
+
+    def in_use(self):
+        return gpus.chosen.set_to(None)
+
+    @contextmanager
+    def never_waited_for(self):
+        """CuPy notices only some ways of waiting."""
+        from cupy._core import syncdetect
+
+        with syncdetect.allow_synchronize(False):
+            yield
+
+
+@dataclass
+class StandIn(_Gpus):
+    count: int = 3
+
+    def in_use(self):
+        from tests.cuda import standin
+
+        return standin.installed(self.count)
+
+    @contextmanager
+    def never_waited_for(self):
+        from tests.cuda.standin.cards import thread
+
+        before = thread.waits
+        yield
+        assert thread.waits == before, f"it waited for the GPU {thread.waits - before} times"
+
+
+def _in_group(found, *args):
+    with found.in_use():
+        return pack(in_group(*args))
+
+
+def _begin(job, found):
+    _lasting.enter_context(found.in_use())
+
+
+def _end(job):
+    _lasting.close()

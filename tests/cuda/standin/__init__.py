@@ -1,0 +1,117 @@
+"""A stand-in for GPUs, for tests only. It shows that our code keeps CuPy's rules, and no more.
+
+It takes the place of those parts of the real CuPy that need a driver. Nothing is queued here, so it
+says nothing of speed, of races between blocks, or of faults in CuPy, cuBLAS and NCCL themselves.
+"""
+
+import weakref
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import cupy
+import cupyx
+import numpy as np
+from cupy.cuda import nccl as real_nccl, runtime
+
+from impl.backend import gpus
+from tests.cuda.standin import arrays, cards, kernels, nccl
+from tests.cuda.standin.signatures import like
+
+NAME = "Stand-in"
+
+
+@contextmanager
+def installed(count):
+    """This process has that many GPUs."""
+    with ExitStack() as undo:
+        for owner, members in _MEMBERS.items():
+            for name, member in members.items():
+                undo.enter_context(mock.patch.object(owner, name, member))
+        undo.enter_context(mock.patch.object(cards, "count", count))
+        undo.enter_context(gpus.chosen.set_to(None))
+        undo.callback(gpus._survey.cache_clear)
+        gpus._survey.cache_clear()
+        yield
+
+
+def _allocated(values):
+    gpu = cards.thread.gpu
+    cards.taken[gpu] += values.nbytes
+    weakref.finalize(values, cards.taken.subtract, {gpu: values.nbytes})
+    return arrays.ndarray(values, gpu)
+
+
+def _garbage(shape, dtype):
+    """NaN, or -1, for whoever reads what has not been written."""
+    values = np.empty(shape, dtype)
+    values.reshape(-1).view(np.uint8).fill(1 if values.dtype == bool else 255)
+    return values
+
+
+def _set_device(gpu):
+    if gpu not in range(cards.count):
+        raise RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+    cards.thread.gpu = gpu
+
+
+def _synchronize():
+    cards.thread.waits += 1
+
+
+def _offering(real, **members):
+    """An object with some of that class's members."""
+    assert all(hasattr(real, name) for name in members)
+    return SimpleNamespace(**members)
+
+
+def _pool():
+    def taken():
+        return cards.taken[cards.thread.gpu]
+
+    members = {"used_bytes": taken, "total_bytes": taken, "free_all_blocks": lambda: None}
+    return _offering(cupy.cuda.MemoryPool, **members)
+
+
+def _stream():
+    return SimpleNamespace(ptr=0, record=lambda: _offering(cupy.cuda.Event, done=True))
+
+
+def _checked(owner, **functions):
+    return {name: like(getattr(owner, name))(each) for name, each in functions.items()}
+
+
+_DEVICE = cupy.cuda.Device
+_MEMBERS = {
+    cupy: {
+        "ndarray": arrays.ndarray,
+        "RawModule": kernels.RawModule,
+        **_checked(
+            cupy,
+            empty=lambda shape, dtype: _allocated(_garbage(shape, dtype)),
+            zeros=lambda shape, dtype: _allocated(np.zeros(shape, dtype)),
+            asarray=lambda array, order: _allocated(np.array(array, order=order)),
+            get_default_memory_pool=_pool,
+        ),
+        "add": type("add", (), {"at": arrays.add_at})(),
+    },
+    cupyx: _checked(cupyx, empty_pinned=_garbage),
+    cupy.cuda: {
+        "Device": lambda: _offering(_DEVICE, pci_bus_id=f"0000:0{cards.thread.gpu}:00.0"),
+        **_checked(cupy.cuda, get_current_stream=_stream),
+    },
+    runtime: _checked(
+        runtime,
+        getDeviceCount=lambda: cards.count,
+        getDevice=lambda: cards.thread.gpu,
+        setDevice=_set_device,
+        deviceSynchronize=_synchronize,
+        memGetInfo=lambda: (2**30 - cards.taken[cards.thread.gpu], 2**30),
+        getDeviceProperties=lambda gpu: {"name": NAME.encode(), "uuid": bytes([gpu] * 16)},
+    ),
+    real_nccl: {
+        "NcclCommunicator": nccl.NcclCommunicator,
+        "get_unique_id": nccl.get_unique_id,
+        **_checked(real_nccl, groupStart=lambda: None, groupEnd=lambda: None),
+    },
+}

@@ -1,0 +1,21 @@
+"""The imagined GPUs of this process."""
+
+import collections
+import threading
+
+count = 0
+taken = collections.Counter()  # bytes, by GPU
+
+
+class _Thread(threading.local):
+    gpu = 0
+    waits = 0  # how often a real GPU would have kept it waiting
+
+
+thread = _Thread()
+
+
+def require_current(gpus):
+    for each in gpus:
+        if each != thread.gpu:
+            raise ValueError(f"the array is on GPU {each}, but the current one is {thread.gpu}")

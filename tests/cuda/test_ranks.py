@@ -1,0 +1,165 @@
+"""Ranks with their tensors on GPUs: by NCCL, or staged through the host."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import impl
+import impl.distributed as dist
+from impl import nn, optim
+from impl.data.order import epoch_order
+from impl.data.samples import Tensors
+from impl.distributed.launcher.job import Job, Plan
+from impl.parallel import Pipeline, Stepper
+from impl.train import loop
+from impl.train.state import TrainState
+from tests.cuda.hardware import StandIn
+from tests.impl.compiler.twins import batches, network, training
+from tests.impl.distributed import calls
+from tests.impl.train import small
+
+
+@pytest.mark.parametrize(
+    ("transport", "ranks"), [("nccl", 2), ("nccl", 3), ("shm", 3), ("tcp", 2), ("dask", 2)]
+)
+def test_every_collective(gpus, pool, transport, ranks):
+    gpus.require(ranks if transport == "nccl" else 1)
+
+    def work(rank):
+        calls.all_reduces(rank, "cuda")
+        is_staged = dist.ledger()["all_reduce"].sent_bytes > 0
+        calls.other_collectives(rank, "cuda")
+        calls.round_a_ring(rank, "cuda")
+        dist.all_reduce(on_the_cpu := impl.ones(1))
+        return dist.get_backend(), is_staged, on_the_cpu.item(), impl.cuda.current_device()
+
+    expected = [(transport, transport != "nccl", ranks, r % gpus.count) for r in range(ranks)]
+    assert gpus.spawn(pool, ranks, work, transport) == expected
+
+
+@pytest.mark.parametrize("case", ["own GPUs", "too few", "one chosen by all", "no NCCL"])
+def test_auto_takes_nccl_only_where_it_can_and_nccl_says_why_not(gpus, pool, case):
+    gpus.require(1 if case == "too few" else 2)
+    ranks = gpus.count + 1 if case == "too few" else 2
+    if ranks > 7:
+        pytest.skip("there are more GPUs than the tests have workers")
+
+    def work(rank):
+        if case == "one chosen by all":
+            impl.cuda.set_device(0)
+        with mock.patch("cupy.cuda.nccl.available", case != "no NCCL" or rank == 0):
+            dist.all_reduce(total := impl.ones(1, device="cuda"))
+        return dist.get_backend(), total.item()
+
+    chosen = "nccl" if case == "own GPUs" else "shm"
+    assert gpus.spawn(pool, ranks, work) == [(chosen, ranks)] * ranks
+    if chosen != "nccl":
+        with pytest.raises(
+            dist.DistributedError, match=r"transport nccl: (. ranks share|NCCL is not)"
+        ):
+            gpus.spawn(pool, ranks, work, "nccl")
+
+
+def test_ranks_count_apart_on_each_host_and_under_each_cuda_visible_devices():
+    plan = Plan(hosts=tuple("aabbb"), timeout=1, visible_gpus=(None, None, "0,1", "1,0", "0,1"))
+    assert [Job(rank, plan, print, print).local_rank for rank in range(5)] == [0, 1, 0, 0, 1]
+
+
+def test_a_gpus_tensor_against_a_cpus_is_a_disagreement(gpus, pool):
+    with pytest.raises(dist.DistributedError, match=r"ranks disagree.* on a GPU"):
+        gpus.spawn(pool, 2, lambda rank: dist.all_reduce(impl.ones(1).to(["cpu", "cuda"][rank])))
+
+
+@pytest.mark.parametrize("transport", ["nccl", "shm"])
+def test_a_torch_style_script_takes_the_steps_of_one_process(gpus, pool, transport):
+    gpus.require(2 if transport == "nccl" else 1)
+
+    def train(model, share):
+        step = training(model)
+        return [step(x[share], y[share].to(next(model.parameters()).device)) for x, y in batches(3)]
+
+    def build():
+        impl.manual_seed(0)
+        return network(nn.SyncBatchNorm(7), nn.ReLU())
+
+    def work(rank):
+        dist.init_process_group("nccl", device_id=(gpu := rank % impl.cuda.device_count()))
+        model = build().to(gpu)
+        train(nn.parallel.DistributedDataParallel(model, device_ids=[gpu]), slice(rank, None, 2))
+        dist.barrier(device_ids=[gpu])
+        return model
+
+    train(expected := build(), slice(None))
+    for model in gpus.spawn(pool, 2, work, transport):
+        assert model[0].weight.device.index == gpus.count - 1  # the reader's
+        assert not impl.compare_parameters(model, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    ["ddp", "sharded", "tensor", Pipeline(), "fp16", "topk", "powersgd", "local_sgd"],
+    ids=str,
+)
+def test_each_strategy_takes_the_steps_that_it_takes_on_the_cpu(gpus, pool, strategy):
+    def work(rank):
+        states = []
+        for device in ("cpu", "cuda"):
+            impl.manual_seed(0)
+            model = network(nn.Tanh(), nn.Linear(7, 7)).double().to(device)
+            optimizer = optim.SGD(model.parameters(), 0.3)
+            stepper = Stepper(model, optimizer, nn.CrossEntropyLoss(), strategy, max_grad_norm=0.2)
+            for x, y in batches(4, 9):
+                stepper.step(x.double(), y)
+            states.append(stepper.state_dict())
+        return impl.compare_parameters(*states, rtol=0, atol=1e-9)
+
+    assert not any(gpus.spawn(pool, 2, work))
+
+
+@pytest.mark.parametrize(("ranks", "strategy"), [(1, "ddp"), (2, "ddp"), (2, "sharded")])
+def test_with_one_rank_or_nccl_the_loop_waits_only_at_an_epochs_ends(gpus, pool, ranks, strategy):
+    gpus.require(ranks)
+
+    def work(rank):
+        model = small.network(nn.BatchNorm1d).cuda()
+        state = TrainState(model, optim.Adam(model.parameters()), None, 0)
+        learner = Stepper(model, state.optimizer, nn.CrossEntropyLoss(), strategy)._learner
+        samples = Tensors(impl.tensor(small.DATA[0]).float(), impl.tensor(small.DATA[1]))
+        samples, sums = samples.to(learner.device), learner.objective.zeros(training=True)
+        rows = samples.at_hand(epoch_order(len(samples), 0, 0))
+        with gpus.never_waited_for():
+            for start in range(0, 100, 20):
+                sums += loop.step(learner, state, samples, rows[start : start + 20])
+        return sums.read()[0], learner.compiled.replays
+
+    assert all(np.isfinite(loss) and replays for loss, replays in gpus.spawn(pool, ranks, work))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("stuck", "GPU of rank 1 has not finished it after 1 s"),
+        ("error", "NCCL has failed on rank 1"),
+    ],
+)
+def test_a_fault_inside_nccl_ends_the_job(pool, fault, message):
+    """Only the stand-in can be made to fail."""
+
+    def work(rank):
+        from tests.cuda.standin import nccl
+
+        stream = mock.Mock(**{"record.return_value.done": False})
+        faults = {
+            "stuck": mock.patch("cupy.cuda.get_current_stream", return_value=stream),
+            "error": mock.patch.object(
+                nccl.NcclCommunicator, "check_async_error", side_effect=RuntimeError
+            ),
+        }
+        with faults[fault] if rank else contextlib.nullcontext():
+            while True:
+                dist.all_reduce(impl.zeros(1, device="cuda"))
+
+    with pytest.raises(dist.DistributedError, match=message):
+        StandIn().spawn(pool, 2, work, timeout=1)

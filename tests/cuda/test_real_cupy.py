@@ -1,0 +1,85 @@
+"""What the real CuPy, NCCL and NVRTC can check without a GPU."""
+
+import ast
+import functools
+from pathlib import Path
+
+import cupy
+import cupyx
+import numpy as np
+import pytest
+from cupy.cuda import compiler, nccl
+
+import impl
+from impl import backend, dtypes
+from impl.backend.cuda import source
+from impl.distributed import ReduceOp
+from impl.distributed.transports.nccl import Nccl
+from tests.cuda.standin.kernels import declared_in
+from tests.cuda.standin.signatures import require_accepted
+
+ROOTS = {
+    "cupy": cupy,
+    "cupyx": cupyx,
+    "nccl": nccl,
+    "self._cuda": cupy.cuda,
+    "self._nccl": nccl,
+    "self._communicator": nccl.NcclCommunicator,
+}
+FILES = sorted(each.stem for each in source.FOLDER.glob("*.cu"))
+
+
+def checked_names(code):
+    """Those that it takes from CuPy, each seen to exist and to accept its calls' arguments."""
+    nodes = list(ast.walk(ast.parse(code)))
+    calls = {each.func: each for each in nodes if isinstance(each, ast.Call)}
+    for node in (each for each in nodes if isinstance(each, ast.Attribute)):
+        name = ast.unparse(node)
+        for root in (x for x in ROOTS if name.startswith(f"{x}.") and "(" not in name):
+            real = functools.reduce(getattr, name[len(root) + 1 :].split("."), ROOTS[root])
+            if (call := calls.get(node)) and not any(isinstance(x, ast.Starred) for x in call.args):
+                has_self = root == "self._communicator" or name == "cupy.add.at"
+                keywords = tuple(each.arg for each in call.keywords)
+                require_accepted(real, has_self + len(call.args), keywords)
+            yield name
+
+
+def test_cupy_has_every_name_and_keyword_that_we_use():
+    """The stand-in checks those of arrays, and calls with a `*`, as the other tests make them."""
+    texts = (each.read_text() for each in Path(impl.__file__).parent.rglob("*.py"))
+    names = {name for text in texts if "import cupy" in text for name in checked_names(text)}
+    assert {"cupy.RawModule", "cupyx.empty_pinned", "self._communicator.allReduce"} < names
+
+
+@pytest.mark.parametrize("code", ["cupy.errstate", "cupy.take(a, b, mode=1)", "nccl.groupEnd(1)"])
+def test_that_check_can_fail(code):
+    with pytest.raises((AttributeError, TypeError)):
+        list(checked_names(code))
+
+
+def test_nccl_has_every_type_and_reduction():
+    transport = object.__new__(Nccl)
+    transport._nccl = nccl
+    codes = {
+        transport._reduction(np.empty(1, name), op)[1:]
+        for name in source.C_TYPES
+        for op in ReduceOp
+    }
+    assert len(codes) == (len(source.C_TYPES) - 1) * len(ReduceOp)  # a bool goes as a uint8
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_nvrtc_compiles_every_kernel(name):
+    is_for_any = (source.FOLDER / f"{name}.cu").read_text().startswith("// For any element type")
+    for dtype in source.C_TYPES if is_for_any else ("float32", "float64"):
+        code = source.code(name, np.dtype(dtype))
+        binary, _ = compiler._NVRTCProgram(code, method="cubin").compile(("-arch=sm_90",))
+        assert declared_in(code)
+        assert all(f".text.{kernel}\0".encode() in binary for kernel in declared_in(code))
+
+
+def test_the_two_backends_have_the_same_kernels_and_the_gpus_take_every_type():
+    on_the_host_only = {"Joined", "can_join", "add_halves"}
+    assert set(backend.gpus.kernels().__all__) == set(backend.host().__all__) - on_the_host_only
+    kinds = {x._numpy.name for x in vars(dtypes).values() if isinstance(x, dtypes.dtype)}
+    assert kinds == set(source.C_TYPES)
