@@ -2,10 +2,12 @@ PYTHON ?= python3
 BASE ?= HEAD~1
 NEW ?= HEAD
 FACTOR ?= 1.2
+CUDA ?= cuda13
+GPU_PYTHON ?= .venv-gpu/bin/python
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: sweep test lint bench bench-compare bench-peers bench-gloo soak faults
+.PHONY: sweep test test-gpu lint bench bench-compare bench-peers bench-gloo soak faults
 
 sweep: .venv/installed
 	$(BIN)/python -m harness.run experiments/dp_sweep.yaml
@@ -14,6 +16,11 @@ sweep: .venv/installed
 test: lint
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 		$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+# The tests that `make test` runs on a stand-in, on real GPUs. See docs/gpu.md.
+test-gpu: $(if $(filter .venv-gpu/%,$(GPU_PYTHON)),.venv-gpu/installed)
+	$(GPU_PYTHON) -m pytest --gpu
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -45,6 +52,11 @@ faults: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
+	touch $@
+
+.venv-gpu/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-gpu
+	$(GPU_PYTHON) -m pip install --quiet --constraint constraints.txt --editable '.[test,$(CUDA)]'
 	touch $@
 
 .venv/installed-%: .venv/installed

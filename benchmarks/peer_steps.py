@@ -17,16 +17,21 @@ from reference_torch.loop import Replica, Samples, fused_optimizer
 
 
 def torch_step(workload: Workload, compile: bool) -> Step:
+    replica, samples = torch_replica(workload, compile, "cpu")
+    return lambda rows: replica.step(samples, torch.from_numpy(rows)) / len(rows)
+
+
+def torch_replica(workload: Workload, compile: bool, device: str) -> tuple[Replica, Samples]:
     """The harness's reference."""
     torch.set_num_threads(1)
-    model, samples = workload.build(torch, models), Samples(*map(torch.from_numpy, workload.data()))
+    model = workload.build(torch, models).to(device)
+    samples = Samples(*(torch.from_numpy(each).to(device) for each in workload.data()))
     weights = our_model(workload).state_dict()
     model.load_state_dict({name: torch.from_numpy(each.numpy()) for name, each in weights.items()})
     if models.to_channels_last(model, samples.inputs[:2]):
         samples = samples.channels_last()
     optimizer = fused_optimizer(model, workload.optimizer, **workload.options)
-    replica = Replica(model, optimizer, None, compile)
-    return lambda rows: replica.step(samples, torch.from_numpy(rows)) / len(rows)
+    return Replica(model, optimizer, None, compile), samples
 
 
 def products_step(workload: Workload, batch_size: int) -> Step:

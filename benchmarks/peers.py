@@ -46,7 +46,7 @@ def main(cells: list[str]) -> None:
             ratios = [
                 theirs / mine for theirs, mine in zip(times.get(peer, ()), ours, strict=False)
             ]
-            row.append(_with_range(ratios) if ratios else "-")
+            row.append(with_range(ratios) if ratios else "-")
         print(f"| {' | '.join(row)} |", flush=True)
 
 
@@ -107,7 +107,7 @@ def _seconds(step: Step, batches: np.ndarray) -> float:
     return (time.perf_counter() - started) / len(others)
 
 
-def _with_range(ratios: list[float]) -> str:
+def with_range(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 

@@ -73,15 +73,16 @@ def our_model(workload: Workload) -> nn.Module:
     return workload.build(impl, models)
 
 
-def our_step(workload: Workload, compile: bool) -> Step:
+def our_step(workload: Workload, compile: bool, device: str = "cpu") -> Step:
     """As a rank of the training loop takes it, with the gathering of the batch."""
-    model, samples = our_model(workload), Tensors(*map(impl.from_numpy, workload.data()))
+    model = our_model(workload).to(device)
+    samples = Tensors(*(impl.from_numpy(each).to(device) for each in workload.data()))
     optimizer = getattr(impl.optim, workload.optimizer)(model.parameters(), **workload.options)
     local = LocalStep(model, Objective(nn.CrossEntropyLoss()), compile, optimizer.step)
 
-    def step(rows: Array) -> float:
+    def step(rows: Array) -> Any:
         optimizer.zero_grad()
-        (loss_sum,) = local.learn(samples.take(rows), 1).read()
+        (loss_sum,) = local.learn(samples.take(rows), 1)
         if local.compiled and local.compiled.reason:
             raise RuntimeError(f"the step runs eagerly, since {local.compiled.reason}")
         return loss_sum / len(rows)

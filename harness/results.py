@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import math
 import os
 import secrets
 import tempfile
@@ -62,11 +61,6 @@ def read_results(folder: Path) -> Results:
         keep_default_na=False,
         na_values=["", "nan"],
     )
-    if "device" not in runs:  # written by a version that had only the CPU
-        runs.insert(list(runs).index("workers"), "device", "cpu")
-        runs[["gpus", "gpu", "gpu_memory_mb"]] = math.nan
-        manifest["settings"] = [each | {"device": "cpu"} for each in manifest["settings"]]
-        manifest["gpus"] = {}
     return Results(manifest, runs, pd.read_csv(folder / "epochs.csv"))
 
 

@@ -1,4 +1,6 @@
 import gc
+import importlib.util
+import re
 
 import cloudpickle
 import hypothesis
@@ -26,6 +28,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("gpu") and (obstacle := impl.backend.gpus.obstacle()):
         raise pytest.UsageError(f"--gpu: {obstacle}.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Under `--gpu`, the files that have no test for it are not even imported."""
+    if not config.getoption("gpu"):
+        return None
+    if collection_path.name == "harness":
+        return not importlib.util.find_spec("distributed")
+    if collection_path.match("test_*.py"):
+        return not re.search(r"def test_.*\b(device|gpus|kernels)\b", collection_path.read_text())
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,7 @@
 """A rank of our framework."""
 
 import importlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -34,9 +35,12 @@ _REHEARSALS = 3  # the first steps set things up
 
 def survey(job: Job) -> Offer:
     if obstacle := gpus.obstacle():
-        return Offer(obstacle)
+        return Offer(f"{obstacle}.")
+    if os.environ.get("CUPY_TF32", "0") != "0":
+        return Offer("CUPY_TF32 makes float32 inexact, and the reference's is exact. Unset it.")
     library = f"CuPy {importlib.import_module('cupy').__version__}"
-    return Offer(gpu=_gpu(), library=library, nccl_obstacle=gpus.nccl_obstacle())
+    without_nccl = gpus.nccl_obstacle()
+    return Offer(gpu=_gpu(), library=library, nccl_obstacle=without_nccl and f"{without_nccl}.")
 
 
 @contextmanager

@@ -5,18 +5,22 @@ import itertools
 import re
 import warnings
 from pathlib import Path
+from unittest import mock
 
-import hypothesis
 import numpy as np
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 
 import impl
 from impl.compiler import nesting
 from tests.impl.compiler.twins import bits
 
-hypothesis.settings.load_profile("seeded")  # again, since that part of torch loads its own
+# Loading them would freeze torch's settings, and replace ours for the property tests.
+with (
+    mock.patch("torch.backends.disable_global_flags"),
+    mock.patch("hypothesis.settings.load_profile"),
+):
+    from torch.testing._internal.common_methods_invocations import op_db
 
 # Arguments that we refuse. Each refusal must name its argument, and so must the docs.
 UNSUPPORTED = {
