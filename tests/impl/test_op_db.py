@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
@@ -15,12 +16,10 @@ import impl
 from impl.compiler import nesting
 from tests.impl.compiler.twins import bits
 
-# Loading them would freeze torch's settings, and replace ours for the property tests.
-with (
-    mock.patch("torch.backends.disable_global_flags"),
-    mock.patch("hypothesis.settings.load_profile"),
-):
+# Loading them freezes torch's settings, and replaces ours for the property tests.
+with mock.patch("torch.backends.disable_global_flags"):
     from torch.testing._internal.common_methods_invocations import op_db
+hypothesis.settings.load_profile("seeded")
 
 # Arguments that we refuse. Each refusal must name its argument, and so must the docs.
 UNSUPPORTED = {
