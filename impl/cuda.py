@@ -65,8 +65,8 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def empty_cache() -> None:
-    """Give back the memory that is kept for reuse, on every GPU."""
-    for index in range(gpus.count()):
+    """Give back the memory that is kept for reuse, on every GPU that has been used."""
+    for index in gpus.used():
         gpus.activated(index).pool().free_all_blocks()
 
 

@@ -3,6 +3,8 @@
 import functools
 import socket
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from impl import devices
@@ -68,6 +70,26 @@ def activated(wanted: Device) -> ModuleType:
     index = index_of(wanted)
     kernels().runtime.use(index)
     return kernels().runtime
+
+
+@contextmanager
+def faults_kept_within() -> Iterator[None]:
+    """What a block leaves unread is raised at its end, and never in the process's next job."""
+    try:
+        yield
+        for index in kernels().checks.unread_gpus() if _is_loaded() else ():
+            activated(index).synchronize()
+    finally:
+        if _is_loaded():
+            kernels().checks.forget_unread()
+
+
+def used() -> list[int]:
+    return [index for index in range(count()) if index in kernels().runtime.used]
+
+
+def _is_loaded() -> bool:
+    return bool(kernels.cache_info().currsize)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from impl.backend import gpus
 from impl.backend.dispatch import Mode
 from impl.distributed import algorithms, rendezvous
 from impl.distributed.algorithms import Algorithm
@@ -77,7 +78,8 @@ def joined(
     """Join the job's other ranks for the length of the block."""
     world = current.value = World(job, transport, algorithm, link)
     try:
-        yield world
+        with gpus.faults_kept_within():
+            yield world
         world.leave()
     finally:
         current.value = None

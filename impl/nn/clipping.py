@@ -17,7 +17,7 @@ def clip_grad_norm_(
     grads, degree = gradients_of(parameters), float(norm_type)
     if not grads:
         return zeros(())
-    total = stack([each.norm(degree) for each in grads]).norm(degree)
+    total = stack([each.norm(degree).to(grads[0].device) for each in grads]).norm(degree)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradients' norm is {total.item()}, so they cannot be clipped")
     scale_down(grads, total, max_norm)
@@ -27,7 +27,7 @@ def clip_grad_norm_(
 def scale_down(grads: Iterable[Tensor], norm: Tensor, max_norm: float) -> None:
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for each in grads:
-        each.mul_(factor)
+        each.mul_(factor.to(each.device))
 
 
 def clip_grad_value_(parameters: Parameters, clip_value: float) -> None:

@@ -95,13 +95,15 @@ def _power(a: Array, b: Array | float) -> Array:
 @op()
 def floor_divide(a: Array, b: Array) -> Array:
     _refuse_integer_zero(a, b)
-    return a // b
+    return _floored(a, b)
 
 
 @op()
 def trunc_divide(a: Array, b: Array) -> Array:
     _refuse_integer_zero(a, b)
-    return np.trunc(a / b) if np.result_type(a, b).kind == "f" else (a - np.fmod(a, b)) // b
+    if np.result_type(a, b).kind == "f":
+        return np.trunc(a / b)
+    return a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
 
 
 @floor_divide.gradient("a")
@@ -115,7 +117,10 @@ def _(grad: Array) -> Array:
 @op()
 def remainder(a: Array, b: Array) -> Array:
     _refuse_integer_zero(a, b)
-    return a % b
+    if np.result_type(a, b).kind != "f":
+        return a % b
+    rest, wraps = _rest(a, b)
+    return np.where(wraps, rest + b, rest)
 
 
 @remainder.gradient("a")
@@ -125,7 +130,21 @@ def _(grad: Array) -> Array:
 
 @remainder.gradient("b")
 def _(grad: Array, a: Array, b: Array) -> Array:
-    return -grad * (a // b)
+    return -grad * _floored(a, b)
+
+
+def _floored(a: Array, b: Array) -> Array:
+    if np.result_type(a, b).kind != "f":
+        return a // b
+    rest, wraps = _rest(a, b)
+    quotient = np.copysign(np.rint((a - rest) / b) - wraps, a / b)
+    return np.where(np.isnan(rest) & (b == 0), a / b, quotient)
+
+
+def _rest(a: Array, b: Array) -> tuple[Array, Array]:
+    """With `a`'s sign, and whether that is not `b`'s. It is exact, unlike CuPy's `%` and `//`."""
+    rest = np.fmod(a, b)
+    return rest, (rest != 0) & ((rest < 0) != (b < 0))
 
 
 def _refuse_integer_zero(a: Array, b: Array) -> None:

@@ -35,14 +35,17 @@ class TopK(Strategy):
         residual += total
         k = math.ceil(self.ratio * len(residual))
         places = _largest(np.abs(residual), k).astype(np.int32)
-        message = np.concatenate([places, residual[places].view(np.int32)])  # one, for latency
+        # One message, for latency.
+        message = np.concatenate([places.view(np.uint8), residual[places].view(np.uint8)])
         residual[places] = 0
 
         messages = wrap(message).new_empty(dist.get_world_size(), len(message))
         dist.all_gather(messages.unbind(), wrap(message))
         total[:] = 0
         for each in messages._array:
-            total[each[:k]] += each[k:].view(total.dtype) / len(messages)
+            # Copies are aligned, as a GPU needs.
+            theirs, values = each[: places.nbytes].copy(), each[places.nbytes :].copy()
+            total[theirs.view(np.int32)] += values.view(total.dtype) / len(messages)
 
 
 def _largest(sizes: Array, k: int) -> Array:

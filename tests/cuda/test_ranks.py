@@ -1,6 +1,7 @@
 """Ranks with their tensors on GPUs: by NCCL, or staged through the host."""
 
 import contextlib
+import time
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,7 @@ from impl import nn, optim
 from impl.data.order import epoch_order
 from impl.data.samples import Tensors
 from impl.distributed.launcher.job import Job, Plan
-from impl.parallel import Pipeline, Stepper
+from impl.parallel import Pipeline, Stepper, TopK
 from impl.train import loop
 from impl.train.state import TrainState
 from tests.cuda.hardware import StandIn
@@ -99,7 +100,7 @@ def test_a_torch_style_script_takes_the_steps_of_one_process(gpus, pool, transpo
 
 @pytest.mark.parametrize(
     "strategy",
-    ["ddp", "sharded", "tensor", Pipeline(), "fp16", "topk", "powersgd", "local_sgd"],
+    ["ddp", "sharded", "tensor", Pipeline(), "fp16", TopK(0.03), "powersgd", "local_sgd"],
     ids=str,
 )
 def test_each_strategy_takes_the_steps_that_it_takes_on_the_cpu(gpus, pool, strategy):
@@ -141,25 +142,48 @@ def test_with_one_rank_or_nccl_the_loop_waits_only_at_an_epochs_ends(gpus, pool,
     ("fault", "message"),
     [
         ("stuck", "GPU of rank 1 has not finished it after 1 s"),
+        ("unconnected", "GPU of rank 1 has not finished it after 1 s"),
         ("error", "NCCL has failed on rank 1"),
     ],
 )
-def test_a_fault_inside_nccl_ends_the_job(pool, fault, message):
+def test_a_fault_inside_nccl_ends_the_job_before_anything_is_saved(pool, tmp_path, fault, message):
     """Only the stand-in can be made to fail."""
 
     def work(rank):
+        from impl.backend.cuda import checks
         from tests.cuda.standin import nccl
+
+        def until_aborted():
+            while not checks.spoilt:
+                time.sleep(0.01)
 
         stream = mock.Mock(**{"record.return_value.done": False})
         faults = {
             "stuck": mock.patch("cupy.cuda.get_current_stream", return_value=stream),
+            "unconnected": mock.patch("cupy.cuda.nccl.groupEnd", until_aborted),
             "error": mock.patch.object(
                 nccl.NcclCommunicator, "check_async_error", side_effect=RuntimeError
             ),
         }
         with faults[fault] if rank else contextlib.nullcontext():
-            while True:
-                dist.all_reduce(impl.zeros(1, device="cuda"))
+            with contextlib.suppress(dist.DistributedError):
+                while True:
+                    dist.all_reduce(total := impl.zeros(1, device="cuda"))
+            until_aborted()
+            impl.save({"total": total}, tmp_path / "saved")
 
     with pytest.raises(dist.DistributedError, match=message):
         StandIn().spawn(pool, 2, work, timeout=1)
+    assert StandIn().spawn(pool, 2, lambda rank: impl.ones(1).cuda().item()) == [1, 1]
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("failure", ["target 7", "planted"])
+def test_an_unread_fault_belongs_to_its_own_job(gpus, pool, failure):
+    def work(rank):
+        nn.functional.cross_entropy(impl.ones(1, 3).cuda(), impl.tensor([7]).cuda())
+        assert failure != "planted", failure
+
+    with pytest.raises(dist.RankError, match=failure):
+        gpus.spawn(pool, 1, work)
+    assert gpus.spawn(pool, 1, lambda rank: impl.ones(1).cuda().item()) == [1]

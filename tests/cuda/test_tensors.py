@@ -67,10 +67,28 @@ def test_a_step_may_span_two_gpus_and_the_cpu(gpus):
     assert agree(program).replays == 2
 
 
+def test_gradients_on_several_devices_are_clipped_together(gpus):
+    weights = [impl.zeros(1, device=each, requires_grad=True) for each in ("cuda", "cpu")]
+    (weights[0].cpu() * 3 + weights[1] * 4).backward()
+    assert nn.utils.clip_grad_norm_(weights, 1).item() == 5
+    assert [each.grad.item() for each in weights] == pytest.approx([0.6, 0.8])
+
+
+def test_floored_division_is_exact(device):
+    a = impl.tensor([1, 1e9, 5, -5, 1, -7], device=device)
+    b = impl.tensor([0.1, 7, np.inf, np.inf, 0, 2], device=device)
+    with np.errstate(all="ignore"):
+        expected = np.divmod(a.cpu().numpy(), b.cpu().numpy())
+    np.testing.assert_array_equal([(a // b).cpu().numpy(), (a % b).cpu().numpy()], expected)
+    large = impl.tensor([-(2**60) - 3], device=device)
+    assert large.div(2, rounding_mode="trunc").item() == -(2**59) - 1
+
+
 def test_the_questions_about_gpus(gpus):
     cuda = impl.cuda
     assert (cuda.is_available(), cuda.device_count()) == (True, gpus.count)
     cuda.set_device(0)
+    cuda.empty_cache()
     before, held = cuda.memory_allocated(), impl.empty(1 << 18, device="cuda")
     assert (cuda.current_device(), held.device.index) == (0, 0)
     assert cuda.memory_reserved() >= cuda.memory_allocated() >= 1 << 20
@@ -78,6 +96,9 @@ def test_the_questions_about_gpus(gpus):
     del held
     gc.collect()
     assert cuda.memory_allocated() <= before
+    kept = cuda.memory_reserved()
+    cuda.empty_cache()
+    assert cuda.memory_reserved() <= kept - (1 << 20)
     assert cuda.get_device_name()
     with pytest.raises(RuntimeError, match=f"this process sees {gpus.count} GPU"):
         impl.ones(1, device=gpus.count)

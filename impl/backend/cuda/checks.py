@@ -4,6 +4,7 @@ A kernel notes the first fault in its GPU's record, and goes on safely. The faul
 host next reads from that GPU, or waits for it.
 """
 
+import threading
 from collections.abc import Sequence
 
 import cupy
@@ -18,7 +19,8 @@ _STRAY_INDEX = Fault(IndexError, "index {value} is out of bounds for a dimension
 
 _faults: dict[int, Fault] = {}  # by their codes
 _records: dict[int, cupy.ndarray] = {}  # by GPU: a code or 0, the value and the size
-_unread: set[int] = set()  # the GPUs on which a check may have run since
+_unread: dict[int, int] = {}  # the GPUs on which a check may have run since, and for which thread
+spoilt: dict[int, Exception] = {}  # by GPU: why nothing may be read from it for now
 
 
 def require_within(values: Array, low: int, high: int, fault: Fault) -> None:
@@ -38,13 +40,24 @@ def watching_for(fault: Fault) -> tuple[Array, int]:
     if gpu not in _records:
         _records.setdefault(gpu, cupy.zeros(3, np.int64))
     _faults[code] = fault
-    _unread.add(gpu)
+    _unread[gpu] = threading.get_ident()
     return _records[gpu], code
 
 
+def unread_gpus() -> list[int]:
+    """Those on which this thread may have left a fault."""
+    return [gpu for gpu, thread in list(_unread.items()) if thread == threading.get_ident()]
+
+
+def forget_unread() -> None:
+    for gpu in unread_gpus():
+        del _unread[gpu], _records[gpu]
+
+
 def raise_any() -> None:
-    if (gpu := cupy.cuda.runtime.getDevice()) in _unread:
-        _unread.discard(gpu)
+    if (gpu := cupy.cuda.runtime.getDevice()) in spoilt:
+        raise spoilt[gpu]
+    if _unread.pop(gpu, None):
         code, value, size = _records[gpu].get().tolist()
         if code:
             _records[gpu].fill(0)

@@ -13,9 +13,12 @@ import numpy as np
 from impl.backend.cuda import checks
 from impl.backend.dispatch import Array
 
+used: set[int] = set()  # pointing CuPy at another GPU would cost hundreds of MB there
+
 
 def use(index: int) -> None:
     cupy.cuda.runtime.setDevice(index)
+    used.add(index)
 
 
 def use_device_of(values: Iterable[Any]) -> None:

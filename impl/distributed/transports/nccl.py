@@ -6,15 +6,18 @@ has no deadline of its own, and a thread stands guard over it.
 
 import base64
 import collections
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 from impl.backend import Array, gpus
 from impl.backend.memory import device_of
 from impl.devices import device
+from impl.distributed.errors import CollectiveError
 from impl.distributed.header import Header
 from impl.distributed.reduction import ReduceOp
 from impl.distributed.wire import Wire
@@ -43,6 +46,9 @@ def connect(
         raise NcclUnavailableError(f"{len(cards)} ranks share {len(set(cards))} GPU(s)")
     from cupy.cuda import nccl
 
+    if all(host.startswith("127.") for host in wire.job.plan.hosts):  # or it takes the network's
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
+
     def begin() -> str:
         return "" if rank else base64.b64encode(nccl.get_unique_id()).decode()
 
@@ -59,6 +65,17 @@ def connect(
     return together(join, together(begin)[1][0])[0]
 
 
+@dataclass
+class _Queued:
+    call: Header
+    timeout: float
+    end: Any = None  # a CUDA event
+
+    @property
+    def is_done(self) -> bool:
+        return self.end is not None and self.end.done
+
+
 class Nccl:
     """The collectives take what those of `routes.py` do: contiguous arrays, read and written."""
 
@@ -67,7 +84,8 @@ class Nccl:
 
         self._cuda, self._nccl, self._communicator = cupy.cuda, cupy.cuda.nccl, communicator
         self._job, self._rank, self._place = wire.job, rank, place
-        self._under_way: collections.deque[tuple[Any, Header, float]] = collections.deque()
+        self._under_way: collections.deque[_Queued] = collections.deque()
+        self._spoilt = gpus.kernels().checks.spoilt
         self._closing = threading.Event()
         self._guard = threading.Thread(target=self._stand_guard, name="rankwise-nccl", daemon=True)
         self._guard.start()
@@ -85,12 +103,14 @@ class Nccl:
                 f"this rank joined NCCL with {self._place}, but a tensor is on {place}"
             )
         gpus.activated(self._place)
+        # Guarded from now, since NCCL connects to its peers while it queues a first call.
+        self._under_way.append(queued := _Queued(call, timeout))
         self._nccl.groupStart()
         try:
             collective(self, inputs, outputs)
         finally:
             self._nccl.groupEnd()
-        self._under_way.append((self._cuda.get_current_stream().record(), call, timeout))
+        queued.end = self._cuda.get_current_stream().record()
 
     def all_reduce(self, _: Sequence[Array], outputs: Sequence[Array], op: ReduceOp) -> None:
         if (array := outputs[0]).size:
@@ -134,6 +154,7 @@ class Nccl:
     def close(self) -> None:
         self._dismiss_guard()
         self._communicator.abort()  # which does nothing after `finish`
+        self._spoilt.pop(self._place.index, None)
 
     def _dismiss_guard(self) -> None:
         self._closing.set()
@@ -149,13 +170,13 @@ class Nccl:
         return self._cuda.get_current_stream().ptr
 
     def _stand_guard(self) -> None:
-        """Aborting frees a rank that waits for its GPU, and its next call raises the cause."""
+        """Aborting frees a rank that waits for its GPU, with values that were never reduced."""
         gpus.activated(self._place)
         job, since = self._job, time.monotonic()
         while not (self._closing.wait(_LOOK_S) or job.aborted):
             try:
                 self._communicator.check_async_error()
-                while self._under_way and self._under_way[0][0].done:
+                while self._under_way and self._under_way[0].is_done:
                     self._under_way.popleft()
                     since = time.monotonic()
             except RuntimeError as error:
@@ -163,13 +184,15 @@ class Nccl:
                 break
             if not self._under_way:
                 since = time.monotonic()
-            elif time.monotonic() - since > (oldest := self._under_way[0])[2]:
+            elif time.monotonic() - since > (oldest := self._under_way[0]).timeout:
                 job.fail(
-                    f"{oldest[1].place}: the GPU of rank {job.rank} has not finished it after "
-                    f"{oldest[2]:g} s. If that is slow rather than stuck, raise the timeout."
+                    f"{oldest.call.place}: the GPU of rank {job.rank} has not finished it after "
+                    f"{oldest.timeout:g} s. If that is slow rather than stuck, raise the timeout."
                 )
                 break
         if not self._closing.is_set():
+            cause = f"the job has failed inside NCCL, so the values on {self._place} may be wrong"
+            self._spoilt[self._place.index] = CollectiveError(cause)
             self._communicator.abort()
 
 

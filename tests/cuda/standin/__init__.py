@@ -38,6 +38,7 @@ def installed(count):
 def _allocated(values):
     gpu = cards.thread.gpu
     cards.taken[gpu] += values.nbytes
+    cards.reserved[gpu] = max(cards.reserved[gpu], cards.taken[gpu])
     weakref.finalize(values, cards.taken.subtract, {gpu: values.nbytes})
     return arrays.ndarray(values, gpu)
 
@@ -66,11 +67,15 @@ def _offering(real, **members):
 
 
 def _pool():
-    def taken():
-        return cards.taken[cards.thread.gpu]
+    def give_back():
+        cards.reserved[cards.thread.gpu] = cards.taken[cards.thread.gpu]
 
-    members = {"used_bytes": taken, "total_bytes": taken, "free_all_blocks": lambda: None}
-    return _offering(cupy.cuda.MemoryPool, **members)
+    return _offering(
+        cupy.cuda.MemoryPool,
+        used_bytes=lambda: cards.taken[cards.thread.gpu],
+        total_bytes=lambda: cards.reserved[cards.thread.gpu],
+        free_all_blocks=give_back,
+    )
 
 
 def _stream():

@@ -26,6 +26,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     __hash__ = None
 
     def __init__(self, values, gpu):
+        assert values.flags.aligned, "cudaErrorMisalignedAddress"
         self._values, self._gpu = values, gpu
         self.shape, self.strides, self.dtype = values.shape, values.strides, values.dtype
         self.ndim, self.size = values.ndim, values.size

@@ -5,6 +5,7 @@ import threading
 
 count = 0
 taken = collections.Counter()  # bytes, by GPU
+reserved = collections.Counter()  # those, and what a pool would have kept
 
 
 class _Thread(threading.local):
