@@ -1,6 +1,6 @@
 """An all-reduce of your own, by recursive doubling. From the top of the checkout:
 
-python -m harness.run experiments/quick.yaml --set algorithm=examples/butterfly.py:butterfly
+python -m harness.run quick --set algorithm=examples/butterfly.py:butterfly
 """
 
 import numpy as np

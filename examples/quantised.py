@@ -1,6 +1,6 @@
 """A strategy of your own: gradients travel as one byte each, with error feedback.
 
-python -m harness.run experiments/quick.yaml --set strategy=examples/quantised.py:Quantised
+python -m harness.run quick --set strategy=examples/quantised.py:Quantised
 """
 
 import impl

@@ -7,7 +7,7 @@ from harness.experiment.settings import Settings
 from harness.progress import Progress
 from harness.ranks import training
 from harness.ranks.trainee import Arrays
-from harness.run_folder import RunFolder
+from harness.results.run_folder import RunFolder
 from harness.workers import Workers
 from impl.distributed.errors import WorkerLostError
 from impl.distributed.launcher.watch import Supervisor

@@ -13,54 +13,59 @@ from harness.progress import Progress
 from harness.provenance import describe_environment
 from harness.report.comparison import compare
 from harness.report.pages import write_report
-from harness.report.terminal import print_table
-from harness.results import ResultsWriter, read_results
+from harness.report.terminal import print_report
+from harness.results.folder import claimed
+from harness.results.reading import read_results
+from harness.results.writing import ResultsWriter
 from harness.sweep import Sweep
 from harness.workers import Workers
 from impl.distributed.launcher.connecting import is_encrypted
 
 
 def conduct(
-    experiment: Experiment, folder: Path, command: str, started: float, client: Any, fresh: bool
+    experiment: Experiment,
+    folder: Path,
+    command: str,
+    started: float,
+    client: Any,
+    fresh: bool,
+    console: Console,
 ) -> int:
     """Returns the exit status. `started` is the command's start, by `time.perf_counter`."""
     groups = plan(experiment)
-    console = Console(markup=False, highlight=False, emoji=False)
     count = max(cell.workers for cell in experiment.cells)
     need_torch = any(cell.framework == "torch" for cell in experiment.cells)
     writer = None
-    try:
-        with (
-            Workers(experiment.datasets, count, client, need_torch=need_torch) as workers,
-            Progress(console, [run for group in groups for run in group]) as progress,
-        ):
-            if client and is_encrypted(client.scheduler.address):
-                _warn_of_clear_traffic(experiment)
-            offers = workers.offers_for(experiment.cells)
-            cluster = workers.machines if client else None
-            environment = describe_environment(experiment, cluster, offers)
-            writer = ResultsWriter(folder, experiment, environment, command, fresh=fresh)
-            sweep = Sweep(workers, writer, progress)
-            sweep.run(groups)
-    except KeyboardInterrupt:
-        if writer and writer.records:
-            writer.write_tables()  # in case that is what was interrupted
-            report = write_report(compare(read_results(folder)), folder)
-            console.print(f"Report of the finished runs: {report}", soft_wrap=True)
-        raise
+    with claimed(folder):
+        try:
+            with (
+                Workers(experiment.datasets, count, client, need_torch=need_torch) as workers,
+                Progress(console, [run for group in groups for run in group]) as progress,
+            ):
+                if client and is_encrypted(client.scheduler.address):
+                    _warn_of_clear_traffic(experiment)
+                offers = workers.offers_for(experiment.cells)
+                cluster = workers.machines if client else None
+                environment = describe_environment(experiment, cluster, offers)
+                writer = ResultsWriter(folder, experiment, environment, command, fresh=fresh)
+                sweep = Sweep(workers, writer, progress)
+                sweep.run(groups)
+        except KeyboardInterrupt:
+            if writer and writer.records:
+                writer.write_tables()  # in case that is what was interrupted
+                report = write_report(compare(read_results(folder)), folder)
+                console.print(f"Report of the finished runs: {report}")
+            raise
+        comparison = compare(read_results(folder))
+        report = write_report(comparison, folder)
 
-    comparison = compare(read_results(folder))
-    report = write_report(comparison, folder)
-    records = writer.records.values()
     total_s, training_s = time.perf_counter() - started, sweep.training_s
     console.print(
         f"\nTook {total_s:.0f} s: training {training_s:.0f} s, parity {sweep.parity_s:.0f} s, "
-        f"start-up and report {total_s - training_s - sweep.parity_s:.0f} s.\n",
-        soft_wrap=True,
+        f"start-up and report {total_s - training_s - sweep.parity_s:.0f} s.\n"
     )
-    print_table(console, comparison)
-    console.print(f"\nReport: {report}", soft_wrap=True)
-    ran = [record for record in records if record.status != "skipped"]
+    print_report(console, comparison, report)
+    ran = [record for record in writer.records.values() if record.status != "skipped"]
     return int(not ran or any(record.status != "ok" or record.parity == "fail" for record in ran))
 
 

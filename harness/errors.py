@@ -1,4 +1,4 @@
-"""The error that ends the command with status 2."""
+"""The error for bad input, which ends a command with status 2."""
 
 
 class InputError(Exception):

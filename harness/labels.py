@@ -6,14 +6,32 @@ from typing import Any
 Columns = Mapping[str, Any]  # a value is None where the setting does not apply
 
 
+def setting_names(cells: Sequence[Columns]) -> list[str]:
+    """Options follow their setting, whichever cell first had them."""
+    names = list(dict.fromkeys(name for cell in cells for name in cell))
+    settings = [name.partition(".")[0] for name in names]
+    return sorted(names, key=lambda name: settings.index(name.partition(".")[0]))
+
+
 def varying(cells: Sequence[Columns]) -> list[str]:
     """The settings, apart from the framework, that take more than one value."""
-    names = dict.fromkeys(name for cell in cells for name in cell if name != "framework")
+    names = [name for name in setting_names(cells) if name != "framework"]
     return [name for name in names if len({cell.get(name) for cell in cells} - {None}) > 1]
 
 
 def label(cell: Columns, axes: Sequence[str]) -> str:
     return " ".join(f"{name}={cell[name]}" for name in axes if cell.get(name) is not None)
+
+
+def fixed_label(cells: Sequence[Columns]) -> str:
+    """The settings that never differ."""
+    given = {name: value for cell in cells for name, value in cell.items() if value is not None}
+    swept = ("framework", *varying(cells))
+    return label(given, [name for name in setting_names(cells) if name not in swept])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 class Condenser:

@@ -8,13 +8,14 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from harness.experiment.settings import NoSchedule, Settings
 from harness.ranks import probing
 from harness.ranks.probing import Discrepancy, Excuse, Step
+from harness.records import Outcome
 from harness.workers import Workers
 from impl.backend import Array
 from impl.data.order import batches, epoch_order
@@ -34,7 +35,7 @@ Findings = dict[int, list[Discrepancy]]  # by step, from all the ranks
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: Literal["pass", "fail", "unchecked"]
+    outcome: Outcome
     detail: str
     error: float | None = None
 

@@ -1,35 +1,76 @@
-"""Live progress: a bar on a terminal, plain lines in a log.
+"""What a sweep will do, and how far it has come: a bar on a terminal, plain lines in a log.
 
-It redraws only when something has happened, so that it takes no time from the ranks.
+The bar is redrawn only when something has happened, so that it takes no time from the ranks.
 """
 
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import rich.progress
 from rich.console import Console
+from rich.table import Column
 
-from harness.experiment.plan import Run
+from harness.experiment.plan import Run, plan
+from harness.experiment.reading import Experiment
 from harness.experiment.settings import Settings
-from harness.labels import Condenser, label, varying
+from harness.labels import Condenser, counted, fixed_label, label, varying
 from harness.parity import ORACLE_ON_CPU, WITHOUT_DROPOUT, Verdict
 from harness.ranks.trainee import Epoch
 from harness.records import RunRecord
 
 
-class Progress:
-    def __init__(self, console: Console, runs: Sequence[Run]) -> None:
-        self._console, self._total, self._done = console, len(runs), 0
+def plain_console(quiet: bool = False) -> Console:
+    """It prints a text as it is, also in a notebook."""
+    return Console(
+        markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False, quiet=quiet
+    )
+
+
+class _Titles:
+    """Names each run by what sets it apart in its sweep."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
         cells = [run.settings.columns() for run in runs]
         self._condensed = Condenser(cells)
         self._axes = varying(list(map(self._condensed, cells)))
-        self._repeated = any(run.repeat for run in runs)
+        self._is_repeated = any(run.repeat for run in runs)
+
+    def of_settings(self, settings: Settings) -> str:
+        return label(self._condensed(settings.columns()), self._axes)
+
+    def of_run(self, run: Run) -> str:
+        repeat = f"repeat={run.repeat}" * self._is_repeated
+        return " ".join(
+            filter(None, (run.settings.framework, self.of_settings(run.settings), repeat))
+        )
+
+
+def print_plan(console: Console, experiment: Experiment, folder: Path) -> None:
+    runs = [run for group in plan(experiment) for run in group]
+    titles, cells = _Titles(runs), [cell.columns() for cell in experiment.cells]
+    console.print(f"{experiment.name}: {counted(len(runs), 'run')}, with the results in {folder}")
+    console.print(f"Settings: {fixed_label(cells)}")
+    for name, data in experiment.datasets.items():
+        console.print(f"Data set {name}: {data.describe()}")
+    console.print("\n".join(f"[{n}/{len(runs)}] {titles.of_run(x)}" for n, x in enumerate(runs, 1)))
+    console.print("This was a dry run: nothing was started or written.")
+
+
+class Progress:
+    def __init__(self, console: Console, runs: Sequence[Run]) -> None:
+        self._console, self._titles = console, _Titles(runs)
+        self._total, self._done, self._trained = len(runs), 0, 0
+        self._started = time.monotonic()
+        one_line = Column(no_wrap=True, overflow="ellipsis", ratio=1)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=16),
             rich.progress.TaskProgressColumn(),
-            rich.progress.TextColumn("{task.description}", markup=False),
+            rich.progress.TextColumn("{task.description}", markup=False, table_column=one_line),
             console=console,
             auto_refresh=False,
+            expand=True,
             transient=True,
             disable=not console.is_terminal,
         )
@@ -45,8 +86,7 @@ class Progress:
 
     def begin(self, run: Run) -> None:
         self._run = run
-        repeat = f" repeat={run.repeat}" if self._repeated else ""
-        self._title = f"{run.settings.framework} {self._label(run.settings)}{repeat}".strip()
+        self._title = self._titles.of_run(run)
         self._show(self._title)
 
     def epoch_ended(self, epoch: Epoch) -> None:
@@ -54,25 +94,26 @@ class Progress:
         text = f"{self._title}: epoch {epoch.epoch}/{epochs}, loss {epoch.train_loss:.4g}"
         self._show(text, epoch.epoch / epochs)
         if not self._console.is_terminal:
-            self._say(f"  {text}")
+            self._console.print(f"  {text}")
 
     def resume(self, steps: int) -> None:
-        self._say(f"  {self._title}: going on from step {steps}")
+        self._console.print(f"  {self._title}: going on from step {steps}")
 
     def worker_lost(self, error: Exception) -> None:
-        self._say(f"  {self._title}: {str(error).splitlines()[0]} Trying again.")
+        self._console.print(f"  {self._title}: {str(error).splitlines()[0]} Trying again.")
 
     def end(self, record: RunRecord, *, is_earlier: bool = False) -> None:
         self._done += 1
+        self._trained += not is_earlier and record.status != "skipped"
         earlier = " (finished earlier)" * is_earlier
         if record.status == "ok":
             outcome = f"{record.test_accuracy:.2%}, {record.epoch_time_s:.3f} s per epoch"
         else:
             outcome = f"{record.status}. {record.error}"
-        self._say(f"[{self._done}/{self._total}] {self._title}: {outcome}{earlier}")
+        self._console.print(f"[{self._done}/{self._total}] {self._title}: {outcome}{earlier}")
 
     def begin_parity(self, settings: Settings) -> None:
-        self._title = f"parity {self._label(settings)}".strip()
+        self._title = f"parity {self._titles.of_settings(settings)}".strip()
         self._show(self._title)
 
     def end_parity(self, verdict: Verdict) -> None:
@@ -80,15 +121,18 @@ class Progress:
         if verdict.outcome == "pass":
             remark = "".join(f"; {x}" for x in (ORACLE_ON_CPU, WITHOUT_DROPOUT) if x in detail)
             detail = f"worst error {verdict.error:.1e}{remark}"
-        self._say(f"{self._title}: {verdict.outcome}, {detail}")
-
-    def _label(self, settings: Settings) -> str:
-        return label(self._condensed(settings.columns()), self._axes)
+        self._console.print(f"{self._title}: {verdict.outcome}, {detail}")
 
     def _show(self, text: str, fraction: float = 0) -> None:
-        self._bar.update(
-            self._task, completed=self._done + fraction, description=text, refresh=True
-        )
+        """`fraction` is how much of the current run is done."""
+        done, text = self._done + fraction, f"{self._time_left(fraction)}{text}"
+        self._bar.update(self._task, completed=done, description=text, refresh=True)
 
-    def _say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+    def _time_left(self, fraction: float) -> str:
+        """At this command's pace so far. Until a run has ended, that is mostly start-up."""
+        if not self._trained:
+            return ""
+        pace = (time.monotonic() - self._started) / (self._trained + fraction)
+        seconds = pace * (self._total - self._done - fraction)
+        left = f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} min"
+        return f"about {left} left | "

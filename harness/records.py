@@ -12,6 +12,9 @@ from harness.ranks.training import RankResult
 
 _MB = 1e6
 
+Status = Literal["ok", "failed", "diverged", "skipped"]
+Outcome = Literal["pass", "fail", "unchecked"]  # of the parity check
+
 
 @dataclass(frozen=True)
 class EpochRecord:
@@ -29,7 +32,7 @@ class EpochRecord:
 class RunRecord:
     """The fields are columns of runs.csv. What was not measured stays None."""
 
-    status: Literal["ok", "failed", "diverged", "skipped"]
+    status: Status
     error: str | None = None
     test_accuracy: float | None = None
     test_samples: int | None = None
@@ -49,7 +52,7 @@ class RunRecord:
     gpus: int | None = None
     gpu: str | None = None
     gpu_memory_mb: float | None = None
-    parity: Literal["pass", "fail", "unchecked"] = "unchecked"
+    parity: Outcome = "unchecked"
     parity_error: float | None = None
     parity_detail: str = "the sweep stopped before the check"
     transport_used: str | None = None

@@ -1,37 +1,41 @@
 """The command: `python -m harness.run FILE`."""
 
 import argparse
-import io
 import shlex
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.errors import InputError
-from impl.distributed.errors import DistributedError
+from harness.command import exit_status, parser_for, run_as_program
+from harness.experiment.bundled import bundled_experiments
 from impl.distributed.launcher import connecting
-from impl.distributed.launcher.signals import exit_by_way_of_clean_up
 
-_EPILOG = """examples:
-  python -m harness.run experiments/quick.yaml
-  python -m harness.run experiments/dp_sweep.yaml --set repeats=3 --set 'workers=[1, 2]'
-  python -m harness.run experiments/transports.yaml --scheduler tcp://10.0.0.1:8786
+_EPILOG = """bundled experiments:
+  {bundled}
 
-exit status: 0 if all went well; 1 if a run failed, diverged or lost parity, or if none
-could run; 2 for bad input; 130 on Ctrl-C."""
+examples:
+  python -m harness.run quick
+  python -m harness.run my_sweep.yaml --dry-run
+  python -m harness.run dp_sweep --set repeats=3 'workers=[1, 2]'
+  python -m harness.run cnn --set dataset=my/data model=my.py:build
+  python -m harness.run transports --scheduler tcp://10.0.0.1:8786
+
+The same command again goes on where it stopped.
+
+exit status: 0 if all went well; 1 if a run failed, diverged or lost parity, or
+if none could run; 2 for bad input; 130 on Ctrl-C."""
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m harness.run",
-        usage="%(prog)s FILE [--out DIR] [--set KEY=VALUE ...] [--scheduler ADDRESS] [--fresh]",
-        description="Train with rankwise and with PyTorch DDP, and write a comparison report.",
-        epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+    parser = parser_for(
+        "harness.run",
+        "FILE [--out DIR] [--set KEY=VALUE ...] [--scheduler ADDRESS] [--dry-run] [--fresh]",
+        "Train with rankwise and with PyTorch DDP, and write a comparison report.",
+        _EPILOG.format(bundled=", ".join(bundled_experiments())),
     )
-    parser.add_argument("file", nargs="?", metavar="FILE", help="the experiment file")
+    parser.add_argument(
+        "file", nargs="?", metavar="FILE", help="an experiment file, or a bundled one's name"
+    )
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: results/<name>")
     parser.add_argument(
         "--set",
@@ -42,6 +46,9 @@ def main(argv: Sequence[str]) -> int:
         help="replace a setting or a swept list; VALUE is YAML",
     )
     parser.add_argument(
+        "--dry-run", action="store_true", help="check the experiment and print its plan"
+    )
+    parser.add_argument(
         "--fresh", action="store_true", help="do every run again, also those that are finished"
     )
     connecting.add_arguments(parser)
@@ -49,19 +56,9 @@ def main(argv: Sequence[str]) -> int:
     if options.file is None:  # it may have followed --set, which takes every word after it
         options.file = next((word for word in options.set if "=" not in word), None)
         if options.file is None:
-            parser.error("give an experiment file, such as experiments/quick.yaml")
+            parser.error("give an experiment file, or a bundled one such as quick")
         options.set.remove(options.file)
-    try:
-        return _run(options, f"{parser.prog} {shlex.join(argv)}")
-    except (InputError, connecting.AddressError) as error:
-        print(error, file=sys.stderr)
-        return 2
-    except (OSError, DistributedError) as error:
-        print(f"Stopped: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+    return exit_status(lambda: _run(options, f"{parser.prog} {shlex.join(argv)}"))
 
 
 def _run(options: argparse.Namespace, command: str) -> int:
@@ -69,17 +66,18 @@ def _run(options: argparse.Namespace, command: str) -> int:
     started = time.perf_counter()
     from harness.experiment.reading import read_experiment
 
-    experiment = read_experiment(Path(options.file), options.set)
+    is_local = options.scheduler is None
+    experiment = read_experiment(Path(options.file), options.set, is_local=is_local)
     from harness.conduct import conduct
-    from harness.results import claimed
+    from harness.progress import plain_console, print_plan
 
-    folder = options.out or Path("results", experiment.name)
-    with connecting.connected(options) as client, claimed(folder):
-        return conduct(experiment, folder, command, started, client, options.fresh)
+    folder = options.out or experiment.default_folder
+    if options.dry_run:
+        print_plan(plain_console(), experiment, folder)
+        return 0
+    with connecting.connected(options) as client:
+        return conduct(experiment, folder, command, started, client, options.fresh, plain_console())
 
 
 if __name__ == "__main__":
-    exit_by_way_of_clean_up()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    sys.exit(main(sys.argv[1:]))
+    run_as_program(main)

@@ -13,7 +13,7 @@ from harness.experiment.settings import ModelFile, NoLink, Pipeline, Settings, T
 from harness.parity import BY_DESIGN, Verdict, check_parity
 from harness.progress import Progress
 from harness.records import EpochRecord, RunRecord, summarise
-from harness.results import ResultsWriter
+from harness.results.writing import ResultsWriter
 from harness.workers import Workers
 from impl.distributed.errors import DistributedError, SchedulerLostError
 from impl.train.recovery import surviving

@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(_uses_a_gpu, items)
     for item in items:
         own_workers = item.nodeid.startswith(("tests/test_", "tests/harness/test_command"))
-        half = "impl" if item.nodeid.startswith("tests/impl/") else "rest"
+        half = "impl" if item.nodeid.startswith(("tests/impl/", "tests/cuda/")) else "rest"
         item.add_marker(pytest.mark.xdist_group(item.path.stem if own_workers else half))
     gc.freeze()  # or each collection walks all of torch and its tables of ops
 

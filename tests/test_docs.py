@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import harness
 import impl
 import impl.distributed
 import impl.parallel
@@ -42,7 +43,7 @@ def test_every_public_name_setting_and_column_is_documented():
     modules += [impl.compiler, impl.cuda, impl.nn.init, impl.nn.utils, impl.optim.lr_scheduler]
     names = [
         name
-        for each in (*modules, impl.distributed, impl.parallel, impl.train)
+        for each in (*modules, harness, impl.distributed, impl.parallel, impl.train)
         for name in each.__all__
     ]
     names += [

@@ -1,17 +1,17 @@
 """`exclude`: the combinations that a sweep leaves out of its product."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from harness.errors import InputError
 from harness.experiment.located import Located, quoted
-from harness.experiment.settings import folded
 
 _EXAMPLE = "[{device: cpu, workers: 4}]"
 
 
 def check_exclusions(given: Located, axes: Mapping[str, Sequence[Located]]) -> None:
     """A value that the sweep does not have is a slip, and would leave out nothing."""
-    for rule in given.value if isinstance(given.value, list) else [Located(None, given.where)]:
+    for rule in given.listed():
         if not isinstance(rule.value, dict) or not rule.value:
             raise InputError(
                 rule.where, f"exclude cannot be {given.shown()}. Give a list such as {_EXAMPLE}."
@@ -28,9 +28,21 @@ def check_exclusions(given: Located, axes: Mapping[str, Sequence[Located]]) -> N
 def is_excluded(values: Mapping[str, Located], exclusions: Located) -> bool:
     return any(
         all(_is_same(value, values.get(key)) for key, value in rule.value.items())
-        for rule in exclusions.value
+        for rule in exclusions.listed()
     )
 
 
 def _is_same(one: Located, other: Located | None) -> bool:
-    return other is not None and bool(folded(one.plain()) == folded(other.plain()))
+    return other is not None and bool(_meaning(one.plain()) == _meaning(other.plain()))
+
+
+def _meaning(value: Any) -> Any:
+    """The same for `4` and `"4"`, and for `SGD` and `sgd`."""
+    if isinstance(value, dict):
+        return {key: _meaning(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_meaning, value))
+    try:
+        return float(str(value))
+    except ValueError:
+        return str(value).lower()

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from harness.errors import InputError
 
-_MAX_VALUES = 50_000  # with aliases expanded
+# With aliases expanded.
+_MAX_DEPTH = 20
+_MAX_VALUES = 50_000
+_MAX_CHARACTERS = 1_000_000
+_TOO_DEEP = f"nested more than {_MAX_DEPTH} deep. Remove the extra levels."
 _SCALAR_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("null", "bool", "int", "float")}
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
@@ -29,6 +34,10 @@ class Located:
             return [item.plain() for item in self.value]
         return self.value
 
+    def listed(self) -> list["Located"]:
+        """One value may stand in place of a list."""
+        return self.value if isinstance(self.value, list) else [self]
+
     def shown(self) -> str:
         """For a message of one line."""
         return "empty" if self.value is None else quoted(self.plain())
@@ -42,10 +51,13 @@ def quoted(value: Any) -> str:
 def parse(content: bytes | str, place: Callable[[int], str]) -> Located:
     """`place` names a line, counted from 1."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = _MAX_DEPTH
     try:
         with warnings.catch_warnings(action="ignore"):  # about reused anchors, which YAML allows
             root = yaml.compose(content)
         return _Converter(yaml, place).convert(root) if root else Located(None, place(1))
+    except MaxDepthExceededError as error:
+        raise InputError(place(error.problem_mark.line + 1), _TOO_DEEP) from None
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         problem = " ".join(", ".join(filter(None, (error.context, error.problem))).split())
@@ -57,27 +69,24 @@ def parse(content: bytes | str, place: Callable[[int], str]) -> Located:
         raise InputError(place(mark.line + 1), f"not valid YAML: {problem}. {remedy}.") from None
     except (YAMLError, AssertionError, ValueError):  # the last two: directives and escapes
         raise InputError(place(1), "not readable as YAML. Save it as plain UTF-8 text.") from None
-    except RecursionError:
-        raise InputError(place(1), "nested too deeply. Remove the extra levels.") from None
 
 
 class _Converter:
     def __init__(self, yaml: YAML, place: Callable[[int], str]) -> None:
-        self._yaml, self._place, self._count = yaml, place, 0
+        self._yaml, self._place = yaml, place
+        self._values = self._characters = 0
 
-    def convert(self, node: Node) -> Located:
+    def convert(self, node: Node, depth: int = 1) -> Located:
         where = self._where(node)
-        self._count += 1
-        if self._count > _MAX_VALUES:
-            raise InputError(where, f"more than {_MAX_VALUES} values. Use fewer aliases.")
+        self._count(node, depth)
         if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
             raise InputError(
                 where, f"the tag {quoted(str(node.tag))} means nothing here. Remove it."
             )
         if isinstance(node, MappingNode):
-            return Located(self._entries(node), where)
+            return Located(self._entries(node, depth), where)
         if isinstance(node, SequenceNode):
-            return Located([self.convert(item) for item in node.value], where)
+            return Located([self.convert(item, depth + 1) for item in node.value], where)
         if node.tag in _SCALAR_TAGS:
             try:
                 return Located(self._yaml.constructor.construct_object(node), where)
@@ -85,17 +94,30 @@ class _Converter:
                 pass  # left as text, which the setting's own check will name
         return Located(node.value, where)
 
-    def _entries(self, node: MappingNode) -> dict[str, Located]:
+    def _count(self, node: Node, depth: int) -> None:
+        self._values += 1
+        self._characters += len(node.value) if isinstance(node.value, str) else 0
+        if depth > _MAX_DEPTH:
+            raise InputError(self._where(node), _TOO_DEEP)
+        if self._values > _MAX_VALUES or self._characters > _MAX_CHARACTERS:
+            raise InputError(
+                self._where(node),
+                f"aliases make more than {_MAX_VALUES} values or {_MAX_CHARACTERS} characters. "
+                "Use fewer.",
+            )
+
+    def _entries(self, node: MappingNode, depth: int) -> dict[str, Located]:
         own: dict[str, Located] = {}
         merged: dict[str, Located] = {}
         for key, value_node in node.value:
-            where, value = self._where(key), self.convert(value_node).value
+            self._count(key, depth)
+            where, value = self._where(key), self.convert(value_node, depth + 1).value
             if not isinstance(key.value, str):
                 raise InputError(
                     where, "a key cannot be a list or a mapping. Give a setting's name."
                 )
             if key.tag == _MERGE_TAG:
-                for source in value if isinstance(value, list) else [Located(value, where)]:
+                for source in Located(value, where).listed():
                     if not isinstance(source.value, dict):
                         raise InputError(where, "<< merges mappings only. Give an alias of one.")
                     merged = source.value | merged

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import InputError
+from harness.experiment.bundled import bundled_experiments
 from harness.experiment.exclusions import check_exclusions, is_excluded
 from harness.experiment.located import Located, parse, quoted
-from harness.experiment.settings import CHOICES, LIST_OPTIONS, Overall, Settings, folded
+from harness.experiment.settings import CHOICES, LIST_OPTIONS, Local, Overall, Settings, folded
 from harness.experiment.sources import Sources
 from harness.experiment.validation import refuse_unknown, validate, validate_settings
 from impl.data.labelled import LabelledData
@@ -46,9 +47,19 @@ class Experiment:
     cells: tuple[Settings, ...]  # distinct, in the order of the sweep
     datasets: dict[str, LabelledData] = field(compare=False)  # by the value of `dataset`
 
+    @property
+    def default_folder(self) -> Path:
+        return Path("results", self.name)
 
-def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
-    """`overrides` are `KEY=VALUE`, each replacing what the file says of that key."""
+
+def read_experiment(
+    path: Path, overrides: Sequence[str] = (), *, is_local: bool = True
+) -> Experiment:
+    """`path` may be a bundled experiment's name. `overrides` are `KEY=VALUE`, each replacing what
+    the file says of that key. `is_local` is whether the workers will be started on this machine.
+    """
+    if (bundled := bundled_experiments().get(str(path))) and not path.is_file():
+        path = bundled
     axes = {"name": [Located(path.stem, f"{path}:1")]}
     for source in (parse(_DEFAULTS, lambda _: str(path)), _read(path)):
         axes |= _axes_of(source)
@@ -65,6 +76,9 @@ def read_experiment(path: Path, overrides: Sequence[str] = ()) -> Experiment:
     runs = math.prod(map(len, axes.values())) * overall.repeats
     if runs > MAX_RUNS:
         raise InputError(str(path), f"that is {runs} runs. Sweep {MAX_RUNS} or fewer at a time.")
+    for key in Local.model_fields if is_local else ():
+        for given in axes.get(key, ()):
+            validate(Local, {key: given})
     sources = Sources(path.parent)
     product = (dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values()))
     cells = (validate_settings(x, sources) for x in product if not is_excluded(x, exclusions))
@@ -79,8 +93,9 @@ def _read(path: Path) -> Located:
         with path.open("rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
+        names = ", ".join(bundled_experiments())
         raise InputError(
-            str(path), f"{error.strerror}. Give an experiment file, such as experiments/quick.yaml."
+            str(path), f"{error.strerror}. Give an experiment file, or one of {names}."
         ) from None
     if len(content) > _MAX_FILE_BYTES:
         raise InputError(
@@ -111,10 +126,22 @@ def _axes_of(source: Located) -> Axes:
     for key, given in swept.items():
         if key in _NEVER_SWEPT:
             raise InputError(given.where, f"{key} cannot be swept. Give one value, outside sweep.")
-        axes[key] = given.value if isinstance(given.value, list) else [given]
+        axes[key] = given.listed()
         if not axes[key]:
             raise InputError(given.where, f"{key} has nothing to sweep. List at least one value.")
+        if key in LIST_OPTIONS:
+            _refuse_flat_list(key, given)
     return axes
+
+
+def _refuse_flat_list(key: str, swept: Located) -> None:
+    values = swept.plain() if isinstance(swept.value, list) else []
+    if len(values) > 1 and not any(isinstance(each, list) for each in values):
+        raise InputError(
+            swept.where,
+            f"{key} under sweep could be one value or {len(values)}. Write {quoted([values])} for "
+            "one, or a list for each.",
+        )
 
 
 def _override(axes: Axes, override: str) -> None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, 
 from impl.distributed.transports.link import MAX_LATENCY_MS
 from impl.usercode import UserCode
 
-MAX_WORKERS = max(64, os.cpu_count() or 1)
+_MAX_WORKERS = 1024
 _TIMELINE_STEPS = 4
 
 
@@ -20,7 +20,14 @@ def _refuse_bool(value: Any) -> Any:
 
 
 def _steps_for_true(value: Any) -> Any:
-    return {True: _TIMELINE_STEPS, False: None}[value] if isinstance(value, bool) else value
+    word = str(value).lower()
+    if word in ("true", "yes", "on"):
+        return _TIMELINE_STEPS
+    return None if word in ("false", "no", "off") else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | None) else [value]
 
 
 def folded(value: Any) -> Any:
@@ -31,11 +38,15 @@ def folded(value: Any) -> Any:
 Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**63)]
 Real = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
 Count = Annotated[Whole, Field(ge=1, description="a whole number, 1 or more")]
+Width = Annotated[
+    Whole, Field(ge=1, le=_MAX_WORKERS, description=f"a whole number, 1 to {_MAX_WORKERS}")
+]
 Amount = Annotated[Real, Field(ge=0, description="a number, 0 or more")]
 Beta = Annotated[Real, Field(ge=0, lt=1)]
 Flag = Annotated[bool, Field(description="true or false")]
 Gamma = Annotated[Real, Field(gt=0, le=1, description="a factor above 0 and up to 1")]
 AnyCase = BeforeValidator(folded)
+OneOrMore = BeforeValidator(_listed)
 
 
 class Section(BaseModel):
@@ -64,7 +75,7 @@ class Choice(Section):
 
 class MLP(Choice):
     name: Literal["mlp"]
-    hidden: tuple[Annotated[Count, Field(le=10**6)], ...] = Field(
+    hidden: Annotated[tuple[Annotated[Count, Field(le=10**6)], ...], OneOrMore] = Field(
         (128, 64), description="a list of widths up to a million, such as [128, 64]"
     )
 
@@ -163,7 +174,7 @@ class Pipeline(Choice):
     schedule: Annotated[Literal["1f1b", "gpipe"], AnyCase] = Field(
         "1f1b", description="1f1b or gpipe"
     )
-    balance: tuple[Count, ...] | None = Field(
+    balance: Annotated[tuple[Count, ...] | None, OneOrMore] = Field(
         None, min_length=1, description="each stage's number of layers, such as [3, 3]"
     )
 
@@ -249,13 +260,13 @@ class Settings(Section):
     max_grad_norm: Real | None = Field(None, gt=0, description="none, or a number above 0")
     epochs: Count = 3
     target_accuracy: Real | None = Field(
-        None, gt=0, le=1, description="a fraction above 0 and up to 1, such as 0.95"
+        None, gt=0, le=1, description="none, or a fraction above 0 and up to 1, such as 0.95"
     )
     device: Annotated[Literal["cpu", "cuda"], AnyCase] = Field("cpu", description="cpu or cuda")
-    workers: Count = Field(1, le=MAX_WORKERS, description=f"a whole number, 1 to {MAX_WORKERS}")
+    workers: Width = 1
     batch_size: Count = 64
     seed: Whole = Field(0, ge=0, description="a whole number, 0 or more")
-    threads: Count = Field(1, le=MAX_WORKERS, description=f"a whole number, 1 to {MAX_WORKERS}")
+    threads: Width = 1
     train_samples: Count = Field(description="all, or a whole number, 1 or more")
     compile: Flag = True
     torch_compile: Flag = False
@@ -306,12 +317,9 @@ class Settings(Section):
 
 
 def _in_a_cell(value: Any) -> Any:
-    """A text that a spreadsheet would take for a formula is quoted."""
-    is_formula = isinstance(value, str) and value.startswith(FORMULA_STARTS)
-    return json.dumps(value) if is_formula or isinstance(value, tuple | list | dict) else value
+    return json.dumps(value) if isinstance(value, tuple | list | dict) else value
 
 
-FORMULA_STARTS = tuple("=+-@\t\r")
 OURS_ONLY = (
     "compile",
     "transport",
@@ -326,6 +334,20 @@ THEIRS_ONLY = ("torch_compile",)
 _LACKING = {"impl": THEIRS_ONLY, "torch": OURS_ONLY}
 # The words for None.
 UNSET = {"max_grad_norm": "none", "timeline": "none", "shards": "none", "checkpoint_every": "epoch"}
+
+
+_LOCAL_LIMIT = max(64, os.cpu_count() or 1)
+
+
+class Local(Section):
+    """What a sweep may start on this machine."""
+
+    workers: Count = Field(
+        1,
+        le=_LOCAL_LIMIT,
+        description=f"a whole number, 1 to {_LOCAL_LIMIT}, or --scheduler for a cluster with more",
+    )
+    threads: Count = Field(1, le=_LOCAL_LIMIT, description=f"a whole number, 1 to {_LOCAL_LIMIT}")
 
 
 class Overall(Section):

@@ -9,7 +9,6 @@ from harness.building import build_model, build_optimizer, build_strategy
 from harness.errors import InputError
 from harness.experiment.located import Located, quoted
 from harness.experiment.settings import (
-    FORMULA_STARTS,
     AlgorithmFile,
     Choice,
     ModelFile,
@@ -49,7 +48,7 @@ class Sources:
             raise InputError(
                 given.where, f"dataset cannot be {given.shown()}. Give mnist or a path."
             )
-        name = "mnist" if folded(given.value) == "mnist" else _as_text(str(given.value))
+        name = "mnist" if folded(given.value) == "mnist" else str(given.value)
         if name not in self.datasets:
             try:
                 loaded = load_mnist() if name == "mnist" else read(self._path(name, given))
@@ -59,7 +58,7 @@ class Sources:
         return name
 
     def user_file(self, setting: str, kind: type[F], given: Located) -> F:
-        name = _as_text(given.value)
+        name = given.value
         if name not in self._code:
             file, _, function = name.rpartition(":")
             if not function.isidentifier():
@@ -119,15 +118,17 @@ class Sources:
 
     def _path(self, text: str, given: Located) -> Path:
         """What a flag gives may also start from the current folder, as a shell completes it."""
+        is_flag = given.where.startswith("--")
         try:
             path = Path(text).expanduser()
-            starts = [Path(), self._folder] if given.where.startswith("--") else [self._folder]
+            starts = [Path(), self._folder] if is_flag else [self._folder]
             return next(start / path for start in starts if (start / path).exists())
         except (StopIteration, OSError, RuntimeError, ValueError):
+            start = f"{self._folder.resolve()}, where the experiment file is"
             raise InputError(
                 given.where,
-                f"{quoted(text)} does not exist. A path starts from {self._folder.resolve()}, "
-                "where the experiment file is.",
+                f"{quoted(text)} does not exist. A path starts from "
+                f"{'the current folder, or from ' * is_flag}{start}.",
             ) from None
 
 
@@ -152,8 +153,3 @@ def _try_forward(model: impl.nn.Module, data: LabelledData) -> None:
     shape = logits.shape
     if len(shape) != 2 or shape[0] != expected[0] or shape[1] < expected[1]:
         raise ValueError(f"for inputs {inputs.shape} it must return logits {expected}, not {shape}")
-
-
-def _as_text(path: str) -> str:
-    """The same path, in a form that no spreadsheet takes for a formula."""
-    return f"./{path}" if path.startswith(FORMULA_STARTS) else path

@@ -38,7 +38,7 @@ def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settin
     if isinstance(algorithm.value, str) and ".py" in algorithm.value:
         file = sources.user_file("algorithm", AlgorithmFile, algorithm)
         plain["algorithm"] = Located(file, algorithm.where)
-    for name, word in UNSET.items():
+    for name, word in (UNSET | {"target_accuracy": "none"}).items():
         if name in plain and folded(plain[name].value) == word:
             del plain[name]
     count = values["train_samples"]

@@ -1,34 +1,59 @@
-"""Runs grouped for comparison: repeats into series, and series into cells."""
+"""Runs grouped for comparison: seeds and repeats into series, and series into cells."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from harness.experiment.settings import OURS_ONLY, THEIRS_ONLY
-from harness.labels import Condenser, label, strategy_of, varying
-from harness.results import Results
+from harness.labels import Condenser, label, setting_names, varying
+from harness.parity import BY_DESIGN
+from harness.results.reading import Results
+
+Row = dict[str, Any]  # a run's settings, condensed, with its folder and without its seed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Series:
-    """The repeats of one framework under one set of settings."""
+    """The runs of one framework under one set of settings."""
 
     name: str  # "torch", "impl", or "impl" with the settings that only it has
-    settings: dict[str, Any]
-    runs: pd.DataFrame  # all repeats, indexed by their number
-    epochs: pd.DataFrame
+    settings: Row
+    runs: pd.DataFrame  # indexed by seed and repeat
+    results: Results
 
-    @property
+    @cached_property
     def finished(self) -> pd.DataFrame:
         return self.runs[self.runs["status"] == "ok"]
 
-    @property
-    def is_skipped(self) -> bool:
-        return bool(self.runs["status"].eq("skipped").all())
+    @cached_property
+    def epochs(self) -> pd.DataFrame:
+        """Of the runs that finished."""
+        return self.results.epochs[self.results.epochs["run_id"].isin(self.finished["run_id"])]
+
+    @cached_property
+    def trouble(self) -> str:
+        """Such as "failed" or "1 of 3 diverged". Empty if all its runs finished."""
+        counts, total = Counter(x for x in self.runs["status"] if x != "ok"), len(self.runs)
+        return ", ".join(x if n == total else f"{n} of {total} {x}" for x, n in counts.items())
 
     @property
+    def is_skipped(self) -> bool:
+        return self.trouble == "skipped"
+
+    @property
+    def parity(self) -> str:
+        return next(x for x in ("fail", "pass", "unchecked") if x in set(self.runs["parity"]))
+
+    @property
+    def is_lossy(self) -> bool:
+        return any(str(detail).startswith(BY_DESIGN) for detail in self.runs["parity_detail"])
+
+    @cached_property
     def oversubscribed(self) -> bool:
         return bool(self.runs.loc[self.runs["status"] != "skipped", "oversubscribed"].any())
 
@@ -36,29 +61,33 @@ class Series:
     def shares_gpus(self) -> bool:
         return bool(self.runs["gpus"].lt(self.settings["workers"]).any())
 
+    def distinct(self, column: str) -> str:
+        return ", ".join(self.runs[column].dropna().unique())
+
+    def values(self, column: str) -> "pd.Series[float]":
+        """Of the runs that finished and measured it."""
+        return self.finished[column].dropna()
+
+    def to_target(self, column: str) -> "pd.Series[float]":
+        """A run that missed the target counts as endless. Without a target there are none."""
+        needed = self.finished[column].fillna(math.inf)
+        return needed if self.settings["target_accuracy"] else needed.iloc[:0]
+
     def speed_ups(self, baseline: "Series") -> "pd.Series[float]":
-        """Its epoch time over this one's, for each repeat that one command finished for both."""
+        """Its epoch time over this one's, for each seed and repeat that one command timed."""
         mine, theirs = self.finished.align(baseline.finished, "inner", axis=0)
         ratios = theirs["epoch_time_s"] / mine["epoch_time_s"]
         return ratios[mine["invocation"] == theirs["invocation"]]
 
-    def median(self, column: str) -> float:
-        """Over the repeats that finished; NaN if none did."""
-        return float(self.finished[column].median())
 
-    def curve(self, column: str) -> "pd.Series[float]":
-        """The median by epoch."""
-        return self.epochs.groupby("epoch")[column].median()
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cell:
     """The series that differ only in framework and in the settings that torch does not have.
 
     A link is the exception. Torch's is never slowed, so a cell with one has no reference.
     """
 
-    settings: dict[str, Any]
+    settings: Row
     label: str
     ours: list[Series]
     reference: Series | None
@@ -72,12 +101,29 @@ class Cell:
         return any(series.oversubscribed for series in self.series)
 
     @property
+    def title(self) -> str:
+        return (self.label + " *" * self.oversubscribed).strip()
+
+    @property
     def is_emulated(self) -> bool:
         return bool(self.settings["link"] != "none")
 
     @property
+    def bandwidth(self) -> float:
+        """Of an emulated link, in Mbit/s."""
+        return float(self.ours[0].runs["link.mbit_per_s"].iloc[0])
+
+    @property
+    def latency(self) -> float:
+        """In ms."""
+        return float(self.ours[0].runs["link.latency_ms"].iloc[0])
+
+    @property
     def depends_on_workers(self) -> bool:
         return any(series.runs["depends_on_workers"].notna().any() for series in self.series)
+
+    def name_of(self, series: Series) -> str:
+        return f"{series.name} {self.label}".strip()
 
     def speed_ups(self, ours: Series) -> "pd.Series[float]":
         return ours.speed_ups(self.reference) if self.reference else pd.Series(dtype=float)
@@ -88,54 +134,90 @@ class Cell:
         return len(theirs.intersection(ours.finished.index)) > len(self.speed_ups(ours))
 
 
-@dataclass(frozen=True)
+class Folder(NamedTuple):
+    name: str  # empty if it is the only one
+    results: Results
+    cells: list[Cell]
+    peculiar: str  # the settings in which it differs from the other folders
+
+
+@dataclass(frozen=True, eq=False)
 class Comparison:
-    manifest: dict[str, Any]
+    folders: list[Folder]
     axes: list[str]  # the settings that differ between cells
     our_axes: list[str]  # those that differ within a cell, apart from the transport
-    fixed: dict[str, Any]  # those that never differ
     cells: list[Cell]
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        return pd.concat(folder.results.runs for folder in self.folders)
 
     @property
     def has_strategies(self) -> bool:
-        return any(x.runs["strategy"].ne("ddp").any() for cell in self.cells for x in cell.ours)
+        return bool(self.runs["strategy"].dropna().ne("ddp").any())
 
 
-def compare(results: Results) -> Comparison:
-    runs, given = results.runs, results.settings
-    strategies = dict.fromkeys(strategy_of(cell, cell) for cell in given)
-    names = [x for x in results.setting_columns if not x.startswith(("strategy.", "link."))]
-    rows = [dict.fromkeys(names) | each for each in map(Condenser(given), given)]
-    swept = varying(rows)
-    shared = [name for name in names if name == "link" or name not in ("framework", *OURS_ONLY)]
-    axes = [name for name in swept if name in shared]
-    our_axes = [name for name in swept if name not in shared]
+def compare(*sweeps: Results) -> Comparison:
+    named = dict(zip(_folder_names(sweeps), sweeps, strict=True))
+    every = [settings for sweep in sweeps for settings in sweep.settings]
+    condensed = Condenser(every)
+    names = [x for x in setting_names(list(map(condensed, every))) if x != "seed"]
+    rows = {
+        folder: [
+            {name: each.get(name) for name in names} | {"folder": folder}
+            for each in map(condensed, sweep.settings)
+        ]
+        for folder, sweep in named.items()
+    }
+    # What differs only from folder to folder is no axis: the folder's name stands for it.
+    within = {name for each in rows.values() for name in varying(each)}
+    across = varying([row for each in rows.values() for row in each])
+    swept = [name for name in across if name in within or name == "folder"]
+    our_axes = [name for name in swept if not _is_shared(name)]
+    axes = [name for name in swept if _is_shared(name)]
 
-    theirs = [
-        {name: x.get(name) for name in THEIRS_ONLY} for x in rows if x["framework"] == "torch"
-    ]
-    variants = [each for n, each in enumerate(theirs) if each not in theirs[:n]] or [{}]
+    folders, alike = [], defaultdict(list)
+    for name, sweep in named.items():
+        cells = list(_cells(sweep, rows[name], axes, our_axes))
+        own = {key: x for row in rows[name] for key, x in row.items() if x is not None}
+        folders.append(
+            Folder(name, sweep, cells, label(own, [x for x in across if x not in swept]))
+        )
+        for cell in cells:  # the same cell of each folder comes next
+            alike[label(cell.settings, [x for x in axes if x != "folder"])].append(cell)
+    in_order = [cell for each in alike.values() for cell in each]
+    return Comparison(folders, axes, [x for x in our_axes if x != "transport"], in_order)
+
+
+def _folder_names(sweeps: Sequence[Results]) -> list[str]:
+    """As few of their paths' last parts as tell them apart."""
+    if len(sweeps) == 1:
+        return [""]
+    paths = [sweep.folder.resolve().parts for sweep in sweeps]
+    for length in range(1, max(map(len, paths)) + 1):
+        if len(set(names := ["/".join(parts[-length:]) for parts in paths])) == len(paths):
+            break
+    return names
+
+
+def _is_shared(setting: str) -> bool:
+    return setting == "link" or setting not in ("framework", *OURS_ONLY)
+
+
+def _cells(sweep: Results, rows: list[Row], axes: list[str], our_axes: list[str]) -> Iterator[Cell]:
+    shared = list(filter(_is_shared, rows[0]))
+    theirs = [{name: x[name] for name in THEIRS_ONLY} for x in rows if x["framework"] == "torch"]
+    variants = list({tuple(each.values()): each for each in theirs}.values()) or [{}]
     members: dict[tuple[Any, ...], dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, row in enumerate(rows):
         series_name = f"{row['framework']} {label(row, our_axes)}".strip()
         for variant in variants if row["framework"] == "impl" else [{}]:  # ours is in each cell
             members[tuple((row | variant)[name] for name in shared)][series_name].append(position)
 
-    cells = []
+    runs = sweep.runs.set_index(["seed", "repeat"])
     for values, by_name in members.items():
-        series = {}
-        for name, positions in by_name.items():
-            repeats = runs.iloc[positions].set_index("repeat")
-            epochs = results.epochs[results.epochs["run_id"].isin(repeats["run_id"])]
-            series[name] = Series(name, rows[positions[0]], repeats, epochs)
+        series = {
+            name: Series(name, rows[x[0]], runs.iloc[x], sweep) for name, x in by_name.items()
+        }
         settings, reference = dict(zip(shared, values, strict=True)), series.pop("torch", None)
-        cells.append(Cell(settings, label(settings, axes), list(series.values()), reference))
-    fixed = {
-        name: row[name]
-        for name in names
-        for row in rows
-        if name not in ("framework", *swept) and row[name] is not None
-    }
-    fixed["strategy"] = "; ".join(filter(None, strategies)) or None
-    others = [name for name in our_axes if name != "transport"]
-    return Comparison(results.manifest, axes, others, fixed, cells)
+        yield Cell(settings, label(settings, axes), list(series.values()), reference)

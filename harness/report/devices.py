@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from harness.labels import counted
 from harness.report.comparison import Comparison, Series
-from harness.report.table import MISSING, Table, figure_text, ratio_text
+from harness.report.table import MISSING, Table, median_text, ratio_text, setting_text
 
 _STEP = ("device", "workers")
 _IDLE_ALONE = ("transport", "algorithm")  # these mean nothing to a single worker
@@ -23,19 +24,19 @@ def device_table(comparison: Comparison) -> Table | None:
     rows = []
     for ladder in ladders:
         last, alone = ladder[-1], ladder[0] if _is_cpu_alone(ladder[0]) else None
-        values = [MISSING if last.settings[x] is None else str(last.settings[x]) for x in keys]
+        values = [setting_text(last.settings[x]) for x in keys]
         for before, step in zip([None, *ladder], ladder, strict=False):
             rows.append([last.name, *values, _name(step), *_figures(step, before, alone)])
+    headings = ["framework", *keys, "step", *_FIGURES]
     notes = [
         "A speed-up is the other step's epoch time over this step's, in the same framework. "
         "Steps that one command did not both time give none.",
-        "GPU MB is the most that a rank's allocator held, with the data set.",
     ]
     if any(step.shares_gpus for ladder in ladders for step in ladder):
         notes.append("Workers that share a GPU take turns on it, so they show no scaling.")
     if any(step.oversubscribed for ladder in ladders for step in ladder):
         notes.append("* Oversubscribed.")
-    return Table(["framework", *keys, "step", *_FIGURES], len(keys) + 2, rows, notes, [])
+    return Table("From the CPU to GPUs", headings, len(keys) + 2, rows, notes)
 
 
 def _ladders(comparison: Comparison) -> Iterator[Ladder]:
@@ -65,26 +66,18 @@ def _is_cpu_alone(series: Series) -> bool:
 def _name(step: Series) -> str:
     workers = step.settings["workers"]
     if step.settings["device"] == "cpu":
-        name = _counted(workers, "CPU worker")
+        name = counted(workers, "CPU worker")
     else:
-        gpus = _counted(int(step.finished["gpus"].min()), "GPU")
+        gpus = counted(int(step.finished["gpus"].min()), "GPU")
         name = f"{workers} workers on {gpus}" if step.shares_gpus else gpus
     return name + " *" * step.oversubscribed
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count > 1)}"
-
-
 def _figures(step: Series, *baselines: Series | None) -> list[str]:
-    transport, card = (
-        ", ".join(step.finished[column].dropna().unique()) or MISSING
-        for column in ("transport_used", "gpu")
-    )
     return [
-        transport,
-        figure_text(step, "epoch_time_s", 1, 3),
+        setting_text(step.distinct("transport_used")),
+        median_text(step.values("epoch_time_s"), ".3f"),
         *(ratio_text(step.speed_ups(x)) if x and x is not step else MISSING for x in baselines),
-        card,
-        figure_text(step, "gpu_memory_mb", 1, 0),
+        setting_text(step.distinct("gpu")),
+        median_text(step.values("gpu_memory_mb"), ".0f"),
     ]

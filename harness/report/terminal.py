@@ -1,23 +1,31 @@
-"""The comparison table on the terminal."""
+"""The report's main tables and its answer on the terminal."""
 
 import math
+from pathlib import Path
 
 from rich.console import Console
 
+from harness.report.answer import answers
 from harness.report.comparison import Comparison
 from harness.report.devices import device_table
-from harness.report.table import Table, comparison_table
+from harness.report.notes import problems_in
+from harness.report.table import Table
+from harness.report.tables import comparison_table
 
 _GAP = "  "
 
 
-def print_table(console: Console, comparison: Comparison) -> None:
+def print_report(console: Console, comparison: Comparison, page: Path) -> None:
+    """The answer comes last, where it stays in view."""
     width = console.width if console.is_terminal else math.inf  # a log has no right edge
-    lines: list[str] = []
-    for table in filter(None, (comparison_table(comparison), device_table(comparison))):
-        lines += *[""] * bool(lines), *table_lines(table, width), *table.notes, *table.problems
-    for line in lines:
-        console.print(line, soft_wrap=True)
+    tables = filter(None, (comparison_table(comparison), device_table(comparison)))
+    paragraphs = [[*table_lines(table, width), *table.notes] for table in tables]
+    paragraphs.append(problems_in(comparison))
+    for answer in answers(comparison):
+        paragraphs.append([f"{answer.title}:"] * bool(answer.title))
+        paragraphs[-1] += (finding.text for finding in answer.findings)
+    paragraphs.append([f"Report: {page}"])
+    console.print("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
 def table_lines(table: Table, width: float) -> list[str]:

@@ -18,7 +18,7 @@ from impl.files import write_atomically
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLOURS = {"compute": "#0072B2", "communication": "#E69F00", "waiting": "#CCCCCC"}
+_COLOURS = {"compute": "#0072B2", "communication": "#CC79A7", "waiting": "#CCCCCC"}
 _US = 1e6
 
 

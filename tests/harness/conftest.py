@@ -1,4 +1,5 @@
 import io
+from unittest import mock
 
 import pytest
 from rich.console import Console
@@ -7,7 +8,10 @@ from harness.experiment.plan import plan
 from harness.experiment.reading import read_experiment
 from harness.progress import Progress
 from harness.provenance import describe_environment
-from harness.results import ResultsWriter, claimed, read_results
+from harness.records import EpochRecord, RunRecord
+from harness.results.folder import claimed
+from harness.results.reading import read_results
+from harness.results.writing import ResultsWriter
 from harness.sweep import Sweep
 
 SMALL = "epochs: 2\ntrain_samples: 1000\ntarget_accuracy: 0.3\noptimizer.lr: 0.05\nworkers: 3\n"
@@ -40,3 +44,40 @@ def sweep(workers, read, tmp_path):
         return read_results(folder)
 
     return sweep
+
+
+@pytest.fixture
+def store(read, tmp_path):
+    """Writes made-up records for an experiment's runs, and reads them back."""
+
+    def store(content, record_for=lambda run: finished(1), folder="out"):
+        experiment, folder = read(content), tmp_path / folder
+        with claimed(folder), mock.patch.object(ResultsWriter, "update"):
+            environment = describe_environment(experiment)
+            writer = ResultsWriter(folder, experiment, environment, "run `x`\n<y>")
+            for run in (run for group in plan(experiment) for run in group):
+                record = record_for(run)
+                writer.add(run, record, epochs_of(record), None)
+            writer.write_tables()
+        return read_results(folder)
+
+    return store
+
+
+def finished(seconds, **fields):
+    usual = {
+        "test_accuracy": 0.9712,
+        "allreduce_mb_per_epoch": 410.416,
+        "peak_rss_mb": 500,
+        "transport_used": "shm",
+        "parity": "pass",
+        "parity_error": 3e-7,
+    }
+    return RunRecord("ok", epoch_time_s=seconds, **usual | fields)
+
+
+def epochs_of(record):
+    if record.status != "ok":
+        return []
+    scores = enumerate([record.test_accuracy - 0.1, record.test_accuracy], 1)
+    return [EpochRecord(n, 1 - score, score, record.epoch_time_s, 2.0) for n, score in scores]

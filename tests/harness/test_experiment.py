@@ -39,6 +39,50 @@ def test_other_spellings_mean_the_same(read, variant):
     assert read(variant) == read(SWEEP)
 
 
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("model: {name: MLP, hidden: 8}", "model: {name: mlp, hidden: [8]}"),
+        ("sweep: {workers: 2, framework: Impl}", "sweep: {workers: [2], framework: [impl]}"),
+        ("sweep: {seed: [1, 2]}\nexclude: {seed: '2'}", "seed: 1"),
+        ("timeline: 'yes'\ncompile: off", "timeline: true\ncompile: false"),
+        ("target_accuracy: None", "seed: 0"),
+        ("seed: &n 2\nworkers: *n", "seed: 2\nworkers: 2"),
+    ],
+)
+def test_what_people_type_means_the_same_as_the_clean_form(read, typed, clean):
+    assert read(typed) == read(clean)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed: 1\n" + "#" * 64_000, "larger than 64000 bytes"),
+        (
+            "a0: &a0 [1]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
+            "aliases make",
+        ),
+        (f"name: &a {'x' * 30_000}\nseed: [{'*a, ' * 99}]", "aliases make"),
+    ],
+    ids=["size", "values", "characters"],
+)
+def test_a_file_beyond_the_limits_is_refused(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_a_borrowed_cluster_may_have_more_workers_than_this_machine():
+    cells = read_experiment(Path("quick"), ["workers=1024"], is_local=False).cells
+    assert {cell.workers for cell in cells} == {1024}
+
+
+def test_a_bundled_name_works_anywhere_unless_a_file_has_it(read):
+    assert read_experiment(Path("dp_sweep")) == read(SWEEP)
+    Path("dp_sweep").write_text("epochs: 9")
+    assert read_experiment(Path("dp_sweep")).cells[0].epochs == 9
+
+
 def test_an_exponent_is_a_number(read):
     assert read("optimizer: {name: sgd, lr: 1e-3}").cells[0].optimizer.lr == 0.001
 
@@ -51,7 +95,8 @@ BAD_FILES = {
     "transport: nccl": "1: transport nccl needs the device cuda.",
     "sweep: {seed: [1, 2]}\nexclude: [{seed: 3}]": '2: the sweep has no "seed" of 3 to exclude.',
     "seed: 1\nexclude: [{seed: 1}]": "2: exclude leaves no run.",
-    "exclude: {seed: 1}": '1: exclude cannot be {"seed": 1}. Give a list such as',
+    "exclude: seed": '1: exclude cannot be "seed". Give a list such as',
+    "sweep:\n  model.hidden: [8, 4]": "2: model.hidden under sweep could be one value or 2. Write",
     "compile: often": "1: compile",
     "optimizer:\n  name: sgd\n  momentun: 1": '3: unknown sgd option "momentun". Did you mean',
     "optimizer: adam\noptimizer.momentum: 1": '2: unknown adam option "momentum". Use one of',
@@ -84,9 +129,9 @@ BAD_FILES = {
     "dataset:": "1: dataset cannot be empty. Give mnist or a path.",
     "lr_schedule: {name: step, gamma: 2}": "1: lr_schedule.gamma cannot be 2. Give a factor",
     "lr_schedule.warmup_steps: 3": '1: "warmup_steps" needs a schedule. Give lr_schedule too',
-    "target_accuracy: 95": "1: target_accuracy cannot be 95. Give a fraction",
+    "target_accuracy: 95": "1: target_accuracy cannot be 95. Give none, or a fraction",
     "train_samples: 60001": "1: train_samples cannot be 60001. Give all, or",
-    "transport: udp": '1: transport cannot be "udp". Give auto, shm, tcp or dask.',
+    "transport: udp": '1: transport cannot be "udp". Give auto, shm, tcp, dask or nccl.',
     "algorithm: star": '1: algorithm cannot be "star". Give auto, direct, ring, tree, hub or',
     "algorithm: mine.py": '1: algorithm "mine.py" names no function. Write FILE.py:function.',
     "transport: tcp\nalgorithm: direct": "2: algorithm direct needs the transport shm, not tcp.",
@@ -96,7 +141,9 @@ BAD_FILES = {
     "seed: 1\n\tepochs: 1": "2: not valid YAML",
     "sweep: {workers: [1, 2}\n": "1: not valid YAML",
     "seed: !!python/object/apply:os.getpid []": "1: the tag",
-    "seed: &a [*a]": "1: nested too deeply",
+    "seed: &a [*a]": "1: nested more than 20 deep",
+    "seed: 1\nepochs: " + "[" * 30: "2: nested more than 20 deep",
+    "sweep: {workers: [1, 1024]}": "1: workers cannot be 1024. Give a whole number, 1 to",
     "\x00": "1: not readable as YAML",
 }
 

@@ -11,8 +11,8 @@ from harness import run
 from harness.gpus import Gpu, Offer
 from harness.report.comparison import compare
 from harness.report.devices import device_table
-from harness.report.table import comparison_table
-from harness.results import read_results
+from harness.report.tables import comparison_table
+from harness.results.reading import read_results
 from reference_torch import devices, group
 
 

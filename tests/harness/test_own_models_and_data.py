@@ -17,7 +17,7 @@ from harness.ranks import probing
 from harness.ranks.trainee import advance, open_trainee
 from harness.report.comparison import compare
 from harness.report.pages import write_report
-from harness.report.table import comparison_table
+from harness.report.tables import comparison_table
 from impl.usercode import UserCode
 
 ROOT = Path(__file__).parents[2]
@@ -156,7 +156,7 @@ def test_own_model_and_data_from_file_to_report(sweep, mnist, tmp_path):
     results = sweep(RESNET, "dataset==own.npz", "train_samples=all", "lr_schedule=cosine")
     runs = results.runs
     assert set(zip(runs["status"], runs["parity"], runs["dataset"], strict=True)) == {
-        ("ok", "pass", "./=own.npz")
+        ("ok", "pass", "=own.npz")
     }
     assert (runs["test_samples"] + runs["train_samples"]).tolist() == [keep.sum()] * 2
     assert runs["test_accuracy"].min() > 0.6

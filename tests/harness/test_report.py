@@ -1,44 +1,241 @@
+import html
+import re
+
+import numpy as np
+import pandas as pd
 import pytest
 
-from harness.experiment.plan import plan
-from harness.provenance import describe_environment
-from harness.records import EpochRecord, RunRecord
+from harness.code_size import count_lines
+from harness.parity import BY_DESIGN
+from harness.records import RunRecord
+from harness.report import plots
+from harness.report.answer import answers
 from harness.report.comparison import compare
-from harness.report.drawing import colours_for
+from harness.report.glossary import glossary
 from harness.report.pages import write_report
-from harness.report.table import comparison_table
+from harness.report.plots.drawing import paper_style
+from harness.report.tables import comparison_table, cost_table
 from harness.report.terminal import table_lines
-from harness.results import ResultsWriter, read_results
-
-
-def finished(seconds, **fields):
-    return RunRecord(
-        "ok",
-        test_accuracy=0.9712,
-        epoch_time_s=seconds,
-        allreduce_mb_per_epoch=410.416,
-        peak_rss_mb=500,
-        transport_used="shm",
-        **{"parity": "pass", **fields},
-    )
+from tests.harness.conftest import finished
 
 
 @pytest.fixture
-def comparison_of(read, tmp_path):
-    """Stores made-up records for an experiment's runs, and reads them back."""
+def comparison_of(store):
+    return lambda *arguments: compare(store(*arguments))
 
-    def comparison_of(content, record_for):
-        experiment = read(content)
-        writer = ResultsWriter(
-            tmp_path, experiment, describe_environment(experiment), "run `x` <y>"
+
+def figures_of(comparison):
+    with paper_style():
+        return {plot.name: plot.pages for plot in plots.plots_of(comparison, comparison.cells)}
+
+
+def tables_in(page):
+    def texts(tag, part):
+        cells = re.findall(rf"<{tag}\b[^>]*>(.*?)</{tag}>", part)
+        return [html.unescape(re.sub("<.*?>", "", each)) for each in cells]
+
+    for table in re.findall(r"<table.*?</table>", page, re.DOTALL):
+        heading, *rows = table.split("<tr>")[1:]
+        yield [dict(zip(texts("th", heading), texts("td", row), strict=True)) for row in rows]
+
+
+def test_the_reports_figures_are_those_of_runs_csv(store, tmp_path):
+    draw = np.random.default_rng(0).uniform
+    medians = {  # heading: column, form
+        "epoch s": ("epoch_time_s", ".3f"),
+        "allReduce MB": ("allreduce_mb_per_epoch", ".1f"),
+        "peak MB": ("peak_rss_mb", ".0f"),
+        "epochs to target": ("epochs_to_target", "g"),
+        "s to target": ("time_to_target_s", ".2f"),
+        "total s": ("total_time_s", ".2f"),
+        "start-up s": ("startup_s", ".1f"),
+        "CPU %": ("cpu_percent", ".0f"),
+    }
+
+    def record_for(run):
+        fields = {column: draw(10, 900) for column, _ in medians.values()}
+        fields |= {"test_accuracy": draw(0.5, 1), "compute_s": draw(), "communication_s": draw()}
+        return finished(fields.pop("epoch_time_s"), **fields)
+
+    content = "target_accuracy: 0.5\nrepeats: 2\nsweep: {workers: [1, 2, 4], seed: [0, 1, 2]}"
+    comparison = compare(store(content, record_for))
+    page = write_report(comparison, tmp_path / "out").read_text()
+    markdown = (tmp_path / "out" / "report.md").read_text()
+    runs = pd.read_csv(tmp_path / "out" / "runs.csv")
+    seconds = runs.pivot(
+        index=["workers", "seed", "repeat"], columns="framework", values="epoch_time_s"
+    )
+    ratios = (seconds["torch"] / seconds["impl"]).groupby("workers")
+    groups = runs.groupby(["workers", "framework"])
+
+    def spread(values, unit=""):
+        return f"{values.median():.2f}{unit} ({values.min():.2f}-{values.max():.2f})"
+
+    main, costs, _ = tables_in(page)
+    for workers, first, second in zip((1, 2, 4), main, costs, strict=True):
+        row, sides = first | second, [groups.get_group((workers, x)) for x in ("impl", "torch")]
+        assert (row["workers"], row["speed-up"]) == (
+            str(workers),
+            spread(ratios.get_group(workers), "x"),
         )
-        for run in (run for group in plan(experiment) for run in group):
-            record = record_for(run)
-            epochs = [EpochRecord(1, 0.5, 0.9, 1.0, 2.0)] if record.status == "ok" else []
-            writer.add(run, record, epochs, None)
-        return compare(read_results(tmp_path))
+        assert row["accuracy %"] == " / ".join(spread(x["test_accuracy"] * 100) for x in sides)
+        for heading, (column, form) in medians.items():
+            assert row[heading] == " / ".join(f"{x[column].median():{form}}" for x in sides)
+        assert all(f"| {' | '.join(each.values())} |" in markdown for each in (first, second))
+    middle = ratios.median()
+    headline = f"a median of {middle.median():.2f}x as fast as torch, from {middle.min():.2f}x"
+    assert page.index(headline) < page.index("<table")
+    assert headline in markdown
 
-    return comparison_of
+    figures = {name: pages[0].axes[0] for name, pages in figures_of(comparison).items() if pages}
+    computing = groups["compute_s"].median()[:, "impl"]
+    shares = 100 * computing / (computing + groups["communication_s"].median()[:, "impl"])
+    for name, lengths in {
+        "speed_up": middle,
+        "epoch_time": groups["epoch_time_s"].median(),
+        "time_to_target": groups["time_to_target_s"].median(),
+        "allreduce": groups["allreduce_mb_per_epoch"].median()[2:],
+        "time_split": np.transpose([shares, 100 - shares]).ravel(),
+    }.items():
+        assert [bar.get_width() for bar in figures[name].patches] == pytest.approx(list(lengths))
+    ours = seconds["impl"]
+    efficiency = [(100 * ours[1] / ours[n] / n).median() for n in (1, 2, 4)]
+    assert figures["scaling"].lines[0].get_ydata() == pytest.approx(efficiency)
+    accuracy = groups.get_group((1, "impl"))["test_accuracy"] * 100
+    assert figures["accuracy"].lines[0].get_ydata()[-1] == pytest.approx(accuracy.median())
+    band = figures["accuracy"].collections[0].get_paths()[0].vertices[:, 1]
+    assert band.max() == pytest.approx(accuracy.max())
+
+    defined = set(map(html.unescape, re.findall("<dt>(.*?)</dt>", page)))
+    columns = [*runs, *pd.read_csv(tmp_path / "out" / "epochs.csv"), *main[0], *costs[0]]
+    assert {each for each in columns if "." not in each} <= defined
+    assert not re.search(r'(src|href)="(?!data:)', page)
+
+
+@pytest.mark.parametrize(
+    ("content", "ours", "openings"),
+    [
+        (
+            "seed: 0",
+            lambda run: finished(4),
+            [
+                "torch was 2.00x as fast as impl per epoch (over shm).",
+                "Each pair was timed once",
+                "Parity held in the one",
+            ],
+        ),
+        (
+            "repeats: 3",
+            lambda run: finished(run.repeat + 1),
+            [
+                "impl was 1.00x",
+                "Over its 3 pairs of runs, the speed-up ranged from 0.67x to 2.00x. In 1 comp",
+            ],
+        ),
+        (
+            "sweep: {workers: [1, 4]}",
+            lambda run: finished(run.settings.workers),
+            ["impl was faster in 1 of 2 comparisons, and torch in 1."],
+        ),
+        (
+            "sweep: {workers: [1, 4]}",
+            lambda run: finished(1 / run.settings.workers, oversubscribed=run.settings.workers > 1),
+            [
+                "impl was 2.00x",
+                "Oversubscribed, with ranks that share a core or a GPU: impl was 8.00x",
+            ],
+        ),
+        (
+            "seed: 0",
+            lambda run: finished(1, parity="fail", parity_error=0.5),
+            [
+                "Where parity failed",
+                "Each",
+                "Parity failed in 1 of the 1 setting checked. The worst error was 5.0e-01",
+            ],
+        ),
+        (
+            "seed: 0",
+            lambda run: finished(1, parity="unchecked", parity_detail=BY_DESIGN),
+            ["With strategies that send less", "Each", "Parity with torch was not checked."],
+        ),
+        (
+            "seed: 0",
+            lambda run: RunRecord("failed", "why"),
+            [
+                "There is no speed-up, since only runs of torch",
+                "An epoch took 2.000 s",
+                "Test accuracy",
+                "Of 2 runs: 1 failed.",
+            ],
+        ),
+        ("link: {mbit_per_s: 1}", lambda run: finished(1), ["There is no speed-up"]),
+    ],
+)
+def test_the_answer_says_what_the_runs_do(comparison_of, content, ours, openings):
+    comparison = comparison_of(
+        content, lambda run: ours(run) if run.settings.framework == "impl" else finished(2)
+    )
+    texts = [finding.text for finding in answers(comparison)[0].findings]
+    assert [text[: len(each)] for text, each in zip(texts, openings, strict=False)] == openings
+
+
+@pytest.mark.parametrize(
+    ("times", "text"),
+    [
+        ([None] * 3, "missed"),
+        ([1, None, None], "2 of 3 missed"),
+        ([1, 5, None], "5.00 (1 of 3 missed)"),
+    ],
+)
+def test_a_missed_target_shows_as_missed(comparison_of, times, text):
+    comparison = comparison_of(
+        "framework: impl\ntarget_accuracy: 0.9\nsweep: {seed: [0, 1, 2]}",
+        lambda run: finished(1, time_to_target_s=times[run.settings.seed]),
+    )
+    table = cost_table(comparison)
+    assert table.rows[0][table.headings.index("s to target")] == f"{text} / -"
+    assert [
+        each.get_text() for each in figures_of(comparison)["time_to_target"][0].axes[0].texts
+    ] == [text]
+
+
+def test_many_settings_go_on_further_pages_and_no_text_leaves_its_figure(comparison_of):
+    comparison = comparison_of(
+        f"transport: tcp\nsweep: {{checkpoint_every: {list(range(1, 61))}}}",
+        lambda run: finished(run.settings.checkpoint_every or 9),
+    )
+    figures = figures_of(comparison)
+    assert [len(page.axes[0].patches) for page in figures["epoch_time"]] == [31, 30]
+    curves = [[x for axes in page.axes for x in axes.lines] for page in figures["loss"]]
+    assert len({line.get_label() for page in curves for line in page}) == 61
+    for page in curves:
+        styles = {line.get_label(): (line.get_color(), line.get_marker()) for line in page}
+        assert len(set(styles.values())) == len(styles) <= 15
+    for page in (figures["speed_up"][0], figures["loss"][0]):
+        with paper_style():
+            page.draw_without_rendering()
+        for text in (*page.axes[0].texts, *page.legends[0].get_texts()):
+            assert page.bbox.count_contains(text.get_window_extent().corners()) == 4
+
+
+def test_an_option_is_defined_by_its_setting(comparison_of):
+    table = comparison_table(comparison_of("sweep: {optimizer.lr: [1, 2]}"))
+    assert glossary([table])["In this report"]["optimizer.lr"] == "The optimizer's option lr"
+
+
+def test_only_lines_with_code_are_counted(tmp_path):
+    lines = [
+        '"""A\ndocstring."""',
+        "",
+        "# comment",
+        "def f():  # 1",
+        '    """x"""',
+        "    return [",
+        "    ]",
+    ]
+    (tmp_path / "m.py").write_text("\n".join(lines))
+    assert count_lines(tmp_path / "m.py") == 3
 
 
 def test_runs_that_a_table_would_print_alike_stay_apart(comparison_of, tmp_path):
@@ -50,14 +247,6 @@ def test_runs_that_a_table_would_print_alike_stay_apart(comparison_of, tmp_path)
     assert [row[1] for row in comparison_table(comparison).rows] == [
         f"s.py:S(keep={each})" for each in ("1", "1.0", "'1'")
     ]
-
-
-def test_more_series_than_colours_each_have_a_style(comparison_of):
-    ratios = [each / 20 for each in range(1, 12)]
-    comparison = comparison_of(
-        f"strategy: topk\nsweep: {{strategy.ratio: {ratios}}}", lambda run: finished(1)
-    )
-    assert len({(each.value, each.marker) for each in colours_for(comparison.cells).values()}) == 12
 
 
 def test_the_speed_up_is_the_median_of_paired_ratios(comparison_of):
@@ -107,26 +296,32 @@ def test_problems_stand_in_the_report_and_their_text_stays_text(comparison_of, t
             return RunRecord("failed", "<script>|[a](b)\ntraceback", parity_detail="a run failed")
         return finished(1, parity="fail", parity_detail="step 3: the gradient of 1.bias")
 
-    write_report(comparison_of("name: <b>_x_\nsweep: {seed: [0, 1]}", record_for), tmp_path)
-    html, markdown = ((tmp_path / f"report.{kind}").read_text() for kind in ("html", "md"))
-    for page in (html, markdown):
-        assert "impl seed=0: parity fail, step 3: the gradient of 1.bias" in page
-    assert "<script>" not in html
-    assert "<b>" not in html
-    assert r"impl seed=1: failed. \<script\>\|\[a\](b)" in markdown
+    (tmp_path / "$_{<i>$.py").write_text(
+        "build = lambda fw, *_: fw.nn.Sequential(fw.nn.Flatten(), fw.nn.Linear(784, 10))"
+    )
+    content = "name: <b>_x_\nsweep: {seed: [0, 1], model: [mlp, '$_{<i>$.py:build']}"
+    write_report(comparison_of(content, record_for), tmp_path / "out")
+    page, markdown = ((tmp_path / "out" / f"report.{kind}").read_text() for kind in ("html", "md"))
+    for text in (page, markdown):
+        assert "impl model=mlp seed=0: parity fail, step 3: the gradient of 1.bias" in text
+    assert not re.search("<(script|b|i|y)>", page)
+    assert r"impl model=mlp seed=1: failed. \<script\>\|\[a\](b)" in markdown
     assert markdown.startswith(r"# \<b\>\_x\_:")
-    assert "| 1 | - | failed | unchecked | - / - |" in markdown
+    assert "| mlp | shm | 1.00x, 1 of 2 failed | fail |" in markdown
+    assert "\n\n    run `x`\n    <y>\n" in markdown
 
 
 @pytest.mark.parametrize(
-    ("content", "record"),
+    ("content", "record", "pictures"),
     [
-        ("framework: torch", finished(1)),
-        ("framework: impl", finished(1)),
-        ("seed: 0", RunRecord("failed", "no workers", parity_detail="a run failed")),
+        ("framework: torch", finished(1), 3),
+        ("framework: impl", finished(1), 3),
+        ("seed: 0", RunRecord("failed", "no workers", parity_detail="a run failed"), 0),
     ],
 )
-def test_a_report_needs_no_pair(comparison_of, tmp_path, content, record):
+def test_a_report_needs_no_pair(comparison_of, tmp_path, content, record, pictures):
     comparison = comparison_of(content, lambda run: record)
-    assert write_report(comparison, tmp_path).read_text().count("data:image/png") == 4
+    assert (
+        write_report(comparison, tmp_path / "out").read_text().count("data:image/png") == pictures
+    )
     assert "x" not in comparison_table(comparison).rows[0][1]

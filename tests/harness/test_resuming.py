@@ -7,8 +7,8 @@ import impl
 from benchmarks import faults
 from harness import run
 from harness.report.comparison import compare
-from harness.report.table import comparison_table
-from harness.results import claimed
+from harness.report.tables import comparison_table
+from harness.results.folder import claimed
 
 FAILS_WHILE_MARKED = """
 from pathlib import Path
@@ -33,13 +33,13 @@ def weights(folder, results):
 def test_the_same_command_skips_finished_runs_and_a_changed_one_does_not(sweep, tmp_path):
     first = sweep("workers=1")
     assert sweep("workers=1").runs.equals(first.runs)
-    wider = sweep("workers=1", "seed=[0, 1]").runs
+    wider = sweep("workers=1", "batch_size=[64, 32]").runs
     assert wider[:2].equals(first.runs)
     assert not (tmp_path / "out" / "earlier").exists()
     assert wider["invocation"].nunique() == 2
 
     (tmp_path / "out" / "runs" / wider["run_id"][0] / "model.safetensors").write_bytes(b"")
-    mended = sweep("workers=1", "seed=[0, 1]")
+    mended = sweep("workers=1", "batch_size=[64, 32]")
     assert mended.runs["invocation"].nunique() == 3
     assert mended.runs["parity"].tolist() == ["pass"] * 4
     table = comparison_table(compare(mended))
@@ -52,6 +52,22 @@ def test_the_same_command_skips_finished_runs_and_a_changed_one_does_not(sweep, 
     again = sweep("workers=1", fresh=True).runs
     assert again["run_id"].equals(first.runs["run_id"])
     assert set(again["invocation"]).isdisjoint(mended.runs["invocation"])
+
+
+def test_fresh_deletes_nothing_but_its_own(sweep, tmp_path):
+    run_id = sweep("framework=impl", "workers=1").runs["run_id"][0]
+    places = [
+        "notes.txt",
+        "figures/mine.png",
+        f"runs/{run_id}/checkpoint-mine",
+        "runs/mine/record.json",
+    ]
+    for place in places:
+        (path := tmp_path / "out" / place).parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    sweep("framework=impl", "workers=1", fresh=True)
+    files = [each for each in (tmp_path / "out").rglob("*") if each.is_file()]
+    assert sum(each.read_bytes() == b"mine" for each in files) == len(places)
 
 
 def test_an_unfinished_run_goes_on_from_its_checkpoint(sweep, tmp_path):

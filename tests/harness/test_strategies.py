@@ -8,8 +8,9 @@ import torch
 from harness import parity
 from harness.errors import InputError
 from harness.report.comparison import compare
+from harness.report.notes import problems_in
 from harness.report.pages import write_report
-from harness.report.table import comparison_table
+from harness.report.tables import comparison_table
 from reference_torch.models import mlp
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "quantised.py"
@@ -91,7 +92,7 @@ def test_emulated_times_are_labelled_and_never_set_against_torchs(sweep, tmp_pat
     ] * 2
     assert rows[1]["strategy"].endswith("Quantised(levels=7)")
     assert [row["sent MB"] for row in rows] == ["8.8", "2.2"] * 2
-    assert not table.problems
+    assert not problems_in(compare(results))
     assert any("rounds the gradients to a few levels" in note for note in table.notes)
     page = write_report(compare(results), tmp_path / "out").read_text()
     assert "Epoch time on an emulated link" in page

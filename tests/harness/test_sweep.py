@@ -16,8 +16,8 @@ from harness.provenance import describe_environment, run_id
 from harness.ranks import training
 from harness.ranks.trainee import open_trainee
 from harness.report.comparison import compare
-from harness.report.table import comparison_table
-from harness.results import read_results
+from harness.report.tables import comparison_table
+from harness.results.reading import read_results
 from reference_torch.models import mlp
 from tests.harness.conftest import SMALL
 
@@ -144,7 +144,7 @@ def test_a_second_sweep_sets_the_first_aside(sweep, tmp_path):
 def test_somebody_elses_files_are_left_alone(sweep, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "settings.json").write_text(json.dumps({"editor": "mine"}))
-    with pytest.raises(InputError, match=r"settings\.json was not written by rankwise"):
+    with pytest.raises(InputError, match=r"settings\.json belongs to no sweep of rankwise"):
         sweep()
 
 

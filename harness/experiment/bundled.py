@@ -1,0 +1,13 @@
+"""The experiments that come with rankwise."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def bundled_experiments() -> dict[str, Path]:
+    """By name. A wheel has them inside the package, and a checkout beside it."""
+    folder = _PACKAGE / "bundled"
+    if not folder.is_dir():
+        folder = _PACKAGE.parent / "experiments"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -1,0 +1,197 @@
+"""What a sweep found, in a few sentences: who was faster, by how much, and whether that counts."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+from harness import parity
+from harness.labels import counted
+from harness.report.comparison import Cell, Comparison, Folder, Series
+
+
+class Finding(NamedTuple):
+    text: str
+    is_bad: bool = False
+
+
+class Answer(NamedTuple):
+    title: str  # empty if there is one folder
+    findings: list[Finding]  # the main one first
+
+
+class _Pair(NamedTuple):
+    cell: Cell
+    ours: Series
+    ratios: "pd.Series[float]"
+
+    @property
+    def speed_up(self) -> float:
+        return float(self.ratios.median())
+
+    @property
+    def place(self) -> str:
+        """Its settings, always with the transport."""
+        settings = self.cell.name_of(self.ours).removeprefix("impl").strip()
+        if (used := self.ours.distinct("transport_used")) != "none":
+            settings += f" over {used}" * (f"transport={used}" not in settings)
+        return settings.strip() or "one worker"
+
+
+# Each kind of pair has its own sentence, so that none of these flatters the first.
+_PROVISOS = {
+    "fair": "",
+    "oversubscribed": "Oversubscribed, with ranks that share a core or a GPU: ",
+    "lossy": "With strategies that send less, and so compute something else than DDP: ",
+    "wrong": "Where parity failed, so that the two did not compute the same: ",
+}
+
+
+def answers(comparison: Comparison) -> list[Answer]:
+    return [Answer(_title(folder), list(_findings(folder))) for folder in comparison.folders]
+
+
+def _title(folder: Folder) -> str:
+    return folder.name and f"In {folder.name}{f' ({folder.peculiar})' * bool(folder.peculiar)}"
+
+
+def _findings(folder: Folder) -> Iterator[Finding]:
+    cells, runs = folder.cells, folder.results.runs
+    every = (_Pair(cell, ours, cell.speed_ups(ours)) for cell in cells for ours in cell.ours)
+    pairs = [pair for pair in every if not pair.ratios.empty]
+    by_kind = defaultdict(list)
+    for pair in pairs:
+        by_kind[_kind(pair)].append(pair)
+    for kind, proviso in _PROVISOS.items():
+        if kind in by_kind:
+            yield Finding(proviso + _who_was_faster(by_kind[kind]), kind == "wrong")
+    if pairs:
+        yield Finding(_spread(pairs))
+    else:
+        yield Finding(f"There is no speed-up, since {_why_no_pair(folder)}.")
+        yield from _extremes("An", [cell for cell in cells if not cell.is_emulated])
+    yield from _parity([ours for cell in cells for ours in cell.ours if not ours.finished.empty])
+    yield from _accuracy(runs[runs["status"] == "ok"])
+    yield from _on_the_slowest_link([cell for cell in cells if cell.is_emulated])
+    yield from _unfinished(runs, len(folder.results.manifest.runs))
+
+
+def _kind(pair: _Pair) -> str:
+    if pair.ours.parity == "fail":
+        return "wrong"
+    if pair.ours.is_lossy:
+        return "lossy"
+    return "oversubscribed" if pair.cell.oversubscribed else "fair"
+
+
+def _who_was_faster(pairs: list[_Pair]) -> str:
+    ranked = sorted(pairs, key=lambda pair: pair.speed_up)
+    worst, best = ranked[0], ranked[-1]
+    if len(pairs) == 1:
+        winner, loser = ("impl", "torch") if best.speed_up >= 1 else ("torch", "impl")
+        factor = max(best.speed_up, 1 / best.speed_up)
+        return f"{winner} was {factor:.2f}x as fast as {loser} per epoch ({best.place})."
+    wins, count = sum(pair.speed_up >= 1 for pair in pairs), len(pairs)
+    if 0 < wins < count:
+        score = f"impl was faster in {wins} of {count} comparisons, and torch in {count - wins}"
+    else:
+        score = f"{'impl' if wins else 'torch'} was faster in {_all(count, 'comparison')}"
+    median = pd.Series([pair.speed_up for pair in pairs]).median()
+    return (
+        f"{score}. Per epoch, impl was a median of {median:.2f}x as fast as torch, from "
+        f"{worst.speed_up:.2f}x ({worst.place}) to {best.speed_up:.2f}x ({best.place})."
+    )
+
+
+def _all(count: int, noun: str) -> str:
+    return {1: f"the one {noun}", 2: f"both {noun}s"}.get(count, f"all {count} {noun}s")
+
+
+def _spread(pairs: list[_Pair]) -> str:
+    if not (repeated := [pair for pair in pairs if len(pair.ratios) > 1]):
+        return "Each pair was timed once, so the spread is unknown. --set repeats=3 measures it."
+    widest = max(repeated, key=lambda pair: pair.ratios.max() / pair.ratios.min())
+    low, high, count = widest.ratios.min(), widest.ratios.max(), len(widest.ratios)
+    text = f"Over its {count} pairs of runs, the speed-up ranged from {low:.2f}x to {high:.2f}x."
+    if len(pairs) > 1:
+        text = (
+            f"The least steady speed-up ranged from {low:.2f}x to {high:.2f}x over its {count} "
+            f"pairs of runs ({widest.place})."
+        )
+    if unclear := sum(pair.ratios.min() < 1 < pair.ratios.max() for pair in repeated):
+        text += f" In {counted(unclear, 'comparison')}, each side won at least once."
+    return text
+
+
+def _why_no_pair(folder: Folder) -> str:
+    runs = folder.results.runs
+    frameworks = runs.loc[runs["status"] == "ok", "framework"].unique()
+    if len(frameworks) < 2:
+        return f"only runs of {frameworks[0]} finished" if len(frameworks) else "no run finished"
+    return "no command timed both frameworks under the same settings and on a real link"
+
+
+def _extremes(opening: str, cells: list[Cell]) -> Iterator[Finding]:
+    times = sorted(
+        (each.values("epoch_time_s").median(), cell.name_of(each) + " *" * each.oversubscribed)
+        for cell in cells
+        for each in cell.series
+        if not each.finished.empty
+    )
+    if len(times) == 1:
+        yield Finding(f"{opening} epoch took {times[0][0]:.3f} s ({times[0][1]}).")
+    elif times:
+        shortest, longest = (f"{seconds:.3f} s ({name})" for seconds, name in (times[0], times[-1]))
+        yield Finding(f"{opening} epoch took from {shortest} to {longest}.")
+
+
+def _on_the_slowest_link(emulated: list[Cell]) -> Iterator[Finding]:
+    if emulated:
+        link = min(emulated, key=lambda cell: cell.bandwidth).settings["link"]
+        opening = (
+            "Emulated links give no speed-up, since torch's is never slowed. On the slowest, an"
+        )
+        yield from _extremes(opening, [x for x in emulated if x.settings["link"] == link])
+
+
+def _parity(ours: list[Series]) -> Iterator[Finding]:
+    unique = {tuple(series.runs["run_id"]): series for series in ours}.values()
+    counts = Counter(series.parity for series in unique)
+    if not (checked := counts["pass"] + counts["fail"]):
+        if ours:
+            yield Finding("Parity with torch was not checked.")
+        return
+    worst = pd.concat(series.runs["parity_error"] for series in unique).max()
+    if counts["fail"]:
+        text = f"Parity failed in {counts['fail']} of the {counted(checked, 'setting')} checked."
+    else:
+        text = f"Parity held in {_all(checked, 'setting')} checked."
+    if not math.isnan(worst):
+        text += f" The worst error was {worst:.1e}, and the limit is {parity.LIMIT:.0e}."
+    text += f" Left unchecked: {counts['unchecked']}." * bool(counts["unchecked"])
+    yield Finding(text, bool(counts["fail"]))
+
+
+def _accuracy(finished: pd.DataFrame) -> Iterator[Finding]:
+    if finished.empty:
+        return
+    spans = [
+        " to ".join(dict.fromkeys(f"{x:.2%}" for x in (each.min(), each.max()))) + f" with {name}"
+        for name, each in finished.groupby("framework")["test_accuracy"]
+    ]
+    text = f"Test accuracy ended at {', and '.join(spans)}."
+    if not (aiming := finished[finished["target_accuracy"].notna()]).empty:
+        reached = aiming["epochs_to_target"].count()
+        text += f" {reached} of {counted(len(aiming), 'finished run')} reached the target."
+    yield Finding(text)
+
+
+def _unfinished(runs: pd.DataFrame, planned: int) -> Iterator[Finding]:
+    counts = Counter(status for status in runs["status"] if status != "ok")
+    if counts:
+        listed = ", ".join(f"{count} {status}" for status, count in counts.items())
+        yield Finding(f"Of {counted(len(runs), 'run')}: {listed}.", counts.keys() != {"skipped"})
+    if len(runs) < planned:
+        yield Finding(f"The tables have {len(runs)} of the sweep's {planned} runs.", True)

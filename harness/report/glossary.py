@@ -1,0 +1,110 @@
+"""What each column means, for a reader who has only the report. docs/results.md says more."""
+
+from collections.abc import Iterable
+
+from harness.report.table import Table
+
+SETTINGS = {
+    "framework": "impl, which is rankwise, or torch",
+    "dataset": "The data that is trained and tested on",
+    "model": "The network",
+    "optimizer": "The update rule",
+    "lr_schedule": "How the learning rate changes with the steps",
+    "max_grad_norm": "The L2 norm to which the gradient is clipped",
+    "epochs": "Passes over the training samples",
+    "target_accuracy": "The test accuracy to reach, from 0 to 1",
+    "device": "cpu or cuda",
+    "workers": "Ranks, each a Dask worker",
+    "batch_size": "Samples in a step, over all workers",
+    "seed": "Decides the first weights, the order and the dropout masks",
+    "threads": "Compute threads per rank",
+    "train_samples": "How many samples are trained on",
+    "compile": "Whether impl replays a recorded step",
+    "torch_compile": "Whether torch runs under torch.compile",
+    "transport": "What carries impl's messages. A table gives the one used, which is none on one "
+    "worker, and in brackets the one asked for",
+    "algorithm": "impl's all-reduce algorithm",
+    "strategy": "How impl spreads the training over the workers. Torch always uses DDP",
+    "link": "The network speed to which impl's transport is slowed, if any",
+    "timeline": "How many steps are traced, outside the clock",
+    "shards": "Fixed parts of a batch, for the same bits at any worker count",
+    "checkpoint_every": "Steps between checkpoints",
+}
+
+# By the column of runs.csv or epochs.csv: its heading in the report if it has one, and its meaning.
+MEASURED = {
+    "run_id": ("", "Names the run, by a hash of its settings, data, sources and machine"),
+    "repeat": ("", "Which timing of the same seed it is, from 0"),
+    "status": ("runs", "ok, failed, skipped, or diverged if the loss was not finite"),
+    "error": ("", "Why the run is not ok"),
+    "test_accuracy": ("accuracy %", "On the test samples, after the last epoch"),
+    "test_samples": ("", "How many samples were scored"),
+    "train_loss": ("", "The mean cross-entropy over the last epoch"),
+    "epoch_time_s": ("epoch s", "The slowest rank's median epoch, without evaluation"),
+    "total_time_s": ("total s", "All epochs, with evaluation and without checkpoints"),
+    "startup_s": (
+        "start-up s",
+        "The rest of the run: warm-up, compilation, checkpoints and, in a framework's first run, "
+        "the launch of its workers",
+    ),
+    "epochs_to_target": ("epochs to target", "Epochs until accuracy first reached the target"),
+    "time_to_target_s": ("s to target", "The same in seconds, with evaluation"),
+    "allreduce_mb_per_epoch": (
+        "allReduce MB",
+        "What one rank hands to all-reduces in an epoch. A MB is a million bytes",
+    ),
+    "sent_mb_per_epoch": ("sent MB", "What all ranks of impl moved between them in an epoch"),
+    "compute_s": ("", "Of an epoch, the mean rank's time outside communication. impl only"),
+    "communication_s": ("", "Its time in communication, waiting included. impl only"),
+    "cpu_percent": (
+        "CPU %",
+        "The busiest rank's CPU time over its wall time. Short waits of impl count as busy",
+    ),
+    "peak_rss_mb": ("peak MB", "The largest rank's resident memory, with libraries and data"),
+    "peak_rss_mb_by_rank": ("", "The same for each rank"),
+    "gpus": ("", "How many GPUs the ranks used"),
+    "gpu": ("GPU", "Their name"),
+    "gpu_memory_mb": ("GPU MB", "The most that a rank's allocator held, with the data"),
+    "parity": ("parity", "Whether impl's step computes what torch's does: pass, fail or unchecked"),
+    "parity_error": ("", "The worst relative error of that check"),
+    "parity_detail": ("", "Its step and tensor, or why there was no check"),
+    "transport_used": ("", "What carried the messages"),
+    "compiled": ("", "Whether every step was replayed, or ran under torch.compile"),
+    "eager_reason": ("", "Why some steps were not"),
+    "oversubscribed": ("*", "Whether ranks had to share a core or a GPU"),
+    "depends_on_workers": ("^", "Why another worker count would change more than rounding"),
+    "restarts": ("", "How often the run was taken up again"),
+    "invocation": ("", "Names the command that timed the run"),
+    "epoch": ("", "In epochs.csv, the epoch that the row's figures are of, from 1"),
+    "allreduce_mb": ("", "In epochs.csv, that epoch's allReduce MB"),
+    "sent_mb": ("", "In epochs.csv, that epoch's sent MB"),
+}
+
+DERIVED = {
+    "folder": "The results folder that the row comes from",
+    "speed-up": "Torch's epoch s over impl's, for neighbouring runs of one seed. Above 1, impl is "
+    "faster",
+    "step": "The device and the number of workers",
+    "over the step before": "The row above's epoch s over this row's",
+    "over 1 CPU worker": "That step's epoch s over this row's",
+    "in impl": "A module or subpackage of impl",
+    "our lines": "Its lines of Python and CUDA, without blank lines, comments and docstrings",
+    "in reference_torch": "A module of the program that trains with torch",
+    "its lines": "Counted in the same way",
+}
+
+
+def glossary(tables: Iterable[Table]) -> dict[str, dict[str, str]]:
+    """Two lists of terms: the headings of those tables, and the columns of the CSV files."""
+    known = (
+        SETTINGS
+        | DERIVED
+        | {x: f"{text} (in runs.csv: {name})" for name, (x, text) in MEASURED.items()}
+    )
+    shown = {}
+    for heading in (heading for table in tables for heading in table.headings):
+        setting, _, option = heading.partition(".")
+        shown[heading] = f"The {setting}'s option {option}" if option else known[heading]
+    options = {"setting.option": "An option of that setting, such as optimizer.lr"}
+    measured = {name: text for name, (_, text) in MEASURED.items()}
+    return {"In this report": shown, "In runs.csv and epochs.csv": SETTINGS | options | measured}

@@ -1,0 +1,83 @@
+"""How the figures were measured, and on what."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from harness import parity
+from harness.labels import counted, fixed_label, varying
+from harness.report.comparison import Comparison, Folder
+from harness.results.reading import Hardware, Manifest
+
+
+class Setup(NamedTuple):
+    title: str
+    facts: dict[str, str]
+    command: str
+
+
+def method(comparison: Comparison) -> Iterator[str]:
+    ran = comparison.runs[comparison.runs["status"] != "skipped"]
+    has_ours, has_theirs = (ran["framework"].eq(name).any() for name in ("impl", "torch"))
+    yield (
+        "Each rank is a Dask worker. The batch size is the global one. An epoch's time includes "
+        "batching, and leaves out evaluation, checkpoints, compilation and warm-up."
+    )
+    if has_ours:
+        yield "impl is rankwise. Unless compile is off, it records a step once and replays it."
+    if has_theirs:
+        yield (
+            "The reference uses fused optimisers, gradients as bucket views, channels-last "
+            "convolution and tensors in memory. It runs DDP over gloo, or plain torch on one "
+            "worker, and eagerly unless torch_compile is on."
+        )
+    if has_ours and has_theirs:
+        yield (
+            "Both frameworks start from the same weights and see the same batches, with the same "
+            "thread and allocator settings. Runs that give a speed-up ran one after the other, in "
+            "an order that turns round with each repeat."
+        )
+        yield (
+            f"Parity compares the loss, every gradient and every update over {parity.STEPS} steps, "
+            f"each from the same state. It passes if no relative error is above {parity.LIMIT:.0e}."
+        )
+    if ran["device"].eq("cuda").any():
+        yield (
+            "On a GPU, the data set stays on the device, and each clock waits for it. The "
+            "reference has the usual layout there, cudnn.benchmark on and TF32 off. It runs DDP "
+            "over NCCL, or over gloo where ranks share a GPU."
+        )
+
+
+def setup_of(folder: Folder) -> Setup:
+    manifest = folder.results.manifest
+    swept = {
+        name: dict.fromkeys(str(x[name]) for x in manifest.settings if x.get(name) is not None)
+        for name in varying(manifest.settings)
+    }
+    facts = {
+        "Started": manifest.started,
+        "Swept": "; ".join(f"{name}: {', '.join(values)}" for name, values in swept.items()),
+        "Settings": f"{fixed_label(manifest.settings)} repeats={manifest.repeats}",
+        "Data": " ".join(f"{name}: {x.description}" for name, x in manifest.data.items()),
+        "Hardware": _hardware(manifest.hardware),
+        **dict(_gpus(manifest)),
+        "Versions": ", ".join(" ".join(each) for each in manifest.versions.items()),
+    }
+    title = f"Set-up of {folder.name}" if folder.name else "Set-up"
+    return Setup(title, {term: text for term, text in facts.items() if text}, manifest.command)
+
+
+def _hardware(facts: Hardware) -> str:
+    text = f"{facts.cpu}, {counted(facts.cores, 'core')}, {facts.memory_gb} GB, {facts.system}"
+    borrowed = f", on {counted(facts.hosts, 'host')} of an existing cluster"
+    return text + borrowed * (facts.cluster == "borrowed")
+
+
+def _gpus(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    for framework, ranks in manifest.gpus.items():
+        if found := list(filter(None, ranks)):
+            names = Counter({each.gpu: each.name for each in found}.values())
+            cards = ", ".join(f"{count} x {name}" for name, count in names.items())
+            libraries = ", ".join(dict.fromkeys(each.library for each in found))
+            yield f"GPUs of {framework}", f"{cards}, with {libraries}"

@@ -1,0 +1,128 @@
+"""What a reader must know before trusting the comparison's figures."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import pandas as pd
+
+from harness.labels import counted
+from harness.parity import BY_DESIGN, ORACLE_ON_CPU, WITHOUT_DROPOUT
+from harness.report.comparison import Cell, Comparison
+from harness.results.reading import Results
+
+
+def notes_on(comparison: Comparison) -> Iterator[str]:
+    yield "Pairs are impl / torch. Speed-up is torch's epoch time over impl's."
+    yield from _on_timing(comparison)
+    yield from _on_computation(comparison)
+    yield from _on_gpus(comparison.runs)
+    for folder in comparison.folders:
+        for note in _on_the_sweep(folder.results):
+            yield f"In {folder.name}: {note}" if folder.name else note
+
+
+def problems_in(comparison: Comparison) -> list[str]:
+    """Runs that did not finish, and parity that did not pass."""
+    problems = (
+        problem
+        for folder in comparison.folders
+        for has_both in [folder.results.runs["framework"].nunique() > 1]
+        for cell in folder.cells
+        for problem in _problems(cell, has_both)
+    )
+    return list(dict.fromkeys(problems))
+
+
+def _on_timing(comparison: Comparison) -> Iterator[str]:
+    cells = comparison.cells
+    if (most := max(len(series.runs) for cell in cells for series in cell.series)) > 1:
+        yield f"Figures are medians of up to {most} seeds and repeats. Ranges are in brackets."
+    if len(comparison.folders) > 1:
+        yield (
+            "A speed-up is always within one folder. Between folders, times also differ by the "
+            "machine and its load, so they make no ratio."
+        )
+    if any(cell.oversubscribed for cell in cells):
+        is_shared = any(series.shares_gpus for cell in cells for series in cell.series)
+        on_gpus = "ranks that share a GPU, or " * is_shared
+        yield f"* Oversubscribed: {on_gpus}more compute threads than a host has cores."
+    if any(cell.is_emulated for cell in cells):
+        yield (
+            "Times on an emulated link are those of our transport, slowed to that link. "
+            "Torch's is never slowed, so they give no speed-up. Above about 1000 Mbit/s, "
+            "a busy machine may itself be slower than the link."
+        )
+    if any(cell.has_pairs_apart(ours) for cell in cells for ours in cell.ours):
+        yield (
+            "A pair whose runs were not both timed by one command gives no speed-up. "
+            "Give --fresh to time them together."
+        )
+    if any(cell.settings["torch_compile"] for cell in cells):
+        yield "With torch_compile, torch ran compiled. Parity is checked against eager torch."
+    for cell in cells:
+        for series in cell.series:
+            for reason in series.runs["eager_reason"].dropna().unique():
+                yield f"{cell.name_of(series)}: its step ran uncompiled, since {reason}."
+
+
+def _on_computation(comparison: Comparison) -> Iterator[str]:
+    runs = comparison.runs
+    if comparison.has_strategies:
+        yield (
+            "Sent MB is all that our ranks moved in an epoch. allReduce MB is what one rank "
+            "handed to all-reduces, which not every strategy uses. Torch always runs DDP."
+        )
+    for name, detail in dict.fromkeys(zip(runs["strategy"], runs["parity_detail"], strict=True)):
+        if str(detail).startswith(BY_DESIGN):
+            yield f"Parity of {name} is unchecked, since {detail}."
+    if any(WITHOUT_DROPOUT in str(detail) for detail in runs["parity_detail"]):
+        yield f"Parity: {WITHOUT_DROPOUT}. The timed runs have it, with different masks."
+    if causes := sorted(set(runs["depends_on_workers"].dropna())):
+        yield f"^ The result depends on the worker count, through {'; '.join(causes)}."
+
+
+def _on_gpus(runs: pd.DataFrame) -> Iterator[str]:
+    on_gpu = runs[runs["device"] == "cuda"]
+    if on_gpu.empty:
+        return
+    skipped = on_gpu[on_gpu["status"] == "skipped"]
+    if len(skipped) == len(on_gpu):
+        yield "Nothing ran on a GPU, so there is no GPU figure."
+    elif len(on_gpu) < len(runs):
+        yield "Workers serve both devices, so a CPU run's peak MB may include the GPU's libraries."
+    reasons = Counter(zip(skipped["framework"], skipped["error"], strict=True))
+    for (framework, error), count in reasons.items():
+        yield f"Skipped {counted(count, 'run')} of {framework} on cuda: {error}"
+    if any(ORACLE_ON_CPU in str(detail) for detail in on_gpu["parity_detail"]):
+        yield f"Parity on cuda: {ORACLE_ON_CPU}, and impl on the GPU."
+    if on_gpu.loc[on_gpu["framework"] == "impl", "transport_used"].eq("nccl").any():
+        yield "Under nccl, our transport sees neither the bytes sent nor the waiting."
+
+
+def _on_the_sweep(results: Results) -> Iterator[str]:
+    runs, manifest = results.runs, results.manifest
+    if earlier := runs["invocation"].ne(manifest.invocation).sum():
+        yield f"{earlier} of the runs were timed, wholly or in part, by an earlier command."
+    if restarted := runs["restarts"].gt(0).sum():
+        yield f"{restarted} of the runs went on after a stop or a lost worker."
+    for name, data in manifest.data.items():
+        if data.held_out:
+            yield f"Data set {name}: {data.description}"
+
+
+def _problems(cell: Cell, has_both: bool) -> Iterator[str]:
+    for series in cell.series:
+        if series.is_skipped and cell.settings["device"] == "cuda":  # which has its note
+            continue
+        has_seeds = len(series.runs.index.unique("seed")) > 1
+        is_checked = has_both and series is not cell.reference and not series.is_lossy
+        for run in series.runs.reset_index().to_dict("records"):
+            title = cell.name_of(series) + f" seed={run['seed']}" * has_seeds
+            if run["status"] != "ok":
+                yield f"{title}: {run['status']}. {_first_line(run['error'])}"
+            elif run["parity"] != "pass" and is_checked:
+                yield f"{title}: parity {run['parity']}, {_first_line(run['parity_detail'])}"
+
+
+def _first_line(text: object) -> str:
+    return str(text).partition("\n")[0]

@@ -1,0 +1,65 @@
+"""The report's figures. Each is drawn only if the sweep has what it shows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from harness.report.comparison import Cell, Comparison
+from harness.report.plots import learning, resources, speed
+from harness.report.plots.drawing import Plot, paper_style, rendered, styles_for
+
+MAX_SERIES = 240  # more would take minutes to draw, and nobody would read them
+
+
+class Picture(NamedTuple):
+    """A page of a plot."""
+
+    name: str
+    title: str
+    caption: str
+    png: bytes
+    pdf: bytes
+
+
+def pictures_of(comparison: Comparison) -> tuple[list[Picture], str]:
+    """Also gives a note on what they leave out, if anything."""
+    cells = [cell for cell in comparison.cells if not all(x.is_skipped for x in cell.series)]
+    if all(series.finished.empty for cell in cells for series in cell.series):
+        return [], ""
+    shown, pictures = list(_first_series(cells)), []
+    with paper_style():
+        for plot in plots_of(comparison, shown):
+            for page, figure in enumerate(plot.pages, 1):
+                name = plot.name + f"_{page}" * (page > 1)
+                title = plot.title + f", {page} of {len(plot.pages)}" * (len(plot.pages) > 1)
+                pictures.append(Picture(name, title, plot.caption, *rendered(figure)))
+    drawn, total = (sum(len(cell.series) for cell in each) for each in (shown, cells))
+    note = f"The plots show the first {drawn} of {total} settings. The tables have them all."
+    return pictures, note * (drawn < total)
+
+
+def plots_of(comparison: Comparison, cells: list[Cell]) -> Iterator[Plot]:
+    styles = styles_for(cells)
+    yield speed.speed_up(cells)
+    yield from speed.epoch_times(cells)
+    yield speed.scaling(cells, comparison.axes, styles)
+    yield speed.time_split(cells)
+    yield learning.accuracy(cells, styles)
+    yield learning.loss(cells, styles)
+    yield learning.time_to_target(cells)
+    yield learning.time_by_bandwidth(cells, comparison.axes, styles)
+    yield resources.allreduce(cells)
+    if comparison.has_strategies:
+        yield resources.sent(cells)
+        yield learning.accuracy_by_traffic(cells, styles)
+        yield resources.memory(cells)
+    yield resources.timelines(cells)
+
+
+def _first_series(cells: list[Cell]) -> Iterator[Cell]:
+    room = MAX_SERIES
+    for cell in cells:
+        if room <= 0:
+            return
+        yield replace(cell, ours=cell.ours[:room])
+        room -= len(cell.series)

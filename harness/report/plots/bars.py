@@ -1,0 +1,146 @@
+"""Charts with a row for each series, under a heading for each cell, on one page or more."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from harness.report.comparison import Cell, Series
+from harness.report.plots.drawing import OUR_COLOURS, TORCH_COLOUR, add_legend, new_figure, wrapped
+from harness.report.table import median_text
+
+RANGES = " A bar is the median of seeds and repeats, and a whisker their range."
+_LINE_IN = 0.18
+_LINES_PER_PAGE = 46
+_NAME_WIDTH, _HEADING_WIDTH = 38, 78  # in characters
+
+
+class Part(NamedTuple):
+    length: float
+    colour: str
+    meaning: str | None = None  # for the legend
+
+
+class Bar(NamedTuple):
+    heading: str
+    name: str
+    text: str  # after the bar
+    parts: Sequence[Part] = ()
+    whisker: tuple[float, float] | None = None
+
+    @property
+    def end(self) -> float:
+        return self.whisker[1] if self.whisker else sum(part.length for part in self.parts)
+
+
+def colour_of(series: Series) -> str:
+    return TORCH_COLOUR if series.name == "torch" else OUR_COLOURS[0]
+
+
+def median_bar(
+    cell: Cell, series: Series, values: "pd.Series[float]", form: str, unit: str = ""
+) -> Bar:
+    """The median, with a whisker over the range. A missed target has no length."""
+    text = "" if values.empty else median_text(values, form) + unit
+    flags = series.trouble, "parity failed" * (series.parity == "fail")
+    bar = Bar(cell.title, series.name, ", ".join(filter(None, (text, *flags))) or "not measured")
+    if values.empty or values.median() == math.inf:
+        return bar
+    low, high = values.min(), values[values < math.inf].max()
+    return bar._replace(
+        parts=[Part(values.median(), colour_of(series))],
+        whisker=(low, high) if low < high else None,
+    )
+
+
+def bar_pages(
+    bars: Iterable[Bar], unit: str, adjust: Callable[[Axes], object] | None = None
+) -> list[Figure]:
+    """All pages have the same scale."""
+    bars = list(bars)
+    if len({bar.name for bar in bars}) == 1:  # then the headings are names enough
+        bars = [bar._replace(heading="", name=bar.heading or bar.name) for bar in bars]
+    longest = max((bar.end for bar in bars), default=0) or 1
+    # A character takes about a fiftieth of the axis.
+    limit = max((bar.end / max(0.3, 0.97 - len(bar.text) / 54) for bar in bars), default=0)
+    return [_page(page, unit, max(limit, longest), adjust) for page in _paged(bars)]
+
+
+def _paged(bars: list[Bar]) -> Iterator[list[Bar]]:
+    """Of about equal length. A cell is cut only if it fills half a page."""
+    groups: list[list[Bar]] = []
+    for bar in bars:
+        is_same = groups and bar.heading and groups[-1][0].heading == bar.heading
+        if is_same and _lines(groups[-1]) < _LINES_PER_PAGE / 2:
+            groups[-1].append(bar)
+        else:
+            groups.append([bar])
+    total, page = _lines(bars), list[Bar]()
+    for group in groups:
+        page += group
+        if _lines(page) >= total / math.ceil(total / _LINES_PER_PAGE) or group is groups[-1]:
+            yield page
+            page = []
+
+
+def _placed(bars: list[Bar]) -> Iterator[tuple[float, float, str | Bar]]:
+    """Each heading and bar, with its top and bottom in lines."""
+    top, heading = 0.0, ""
+    for bar in bars:
+        if bar.heading != heading:
+            heading = bar.heading
+            text = wrapped(heading, _HEADING_WIDTH)
+            yield top + 0.3, (top := top + 1.3 + text.count("\n")), text
+        yield top, (top := top + 1 + 1.2 * wrapped(bar.name, _NAME_WIDTH).count("\n")), bar
+
+
+def _lines(bars: list[Bar]) -> float:
+    return max((bottom for _, bottom, _ in _placed(bars)), default=0)
+
+
+def _page(
+    bars: list[Bar], unit: str, limit: float, adjust: Callable[[Axes], object] | None
+) -> Figure:
+    figure = new_figure(0.6 + _LINE_IN * _lines(bars))
+    axes, names = figure.subplots(), {}
+    for top, bottom, item in _placed(bars):
+        middle = (top + bottom) / 2
+        if isinstance(item, Bar):
+            names[middle] = wrapped(item.name, _NAME_WIDTH)
+            _draw(axes, item, middle)
+        else:
+            _draw_heading(axes, item, middle)
+    axes.set_yticks(list(names), list(names.values()))
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    axes.grid(axis="x")
+    axes.set(xlabel=unit, xlim=(0, limit), ylim=(_lines(bars) + 0.2, -0.2))
+    if adjust:
+        adjust(axes)
+    add_legend(figure)
+    return figure
+
+
+def _draw_heading(axes: Axes, text: str, y: float) -> None:
+    """From the figure's left edge, across the names and the bars."""
+    place = ("figure fraction", "data")
+    blank = {"facecolor": "white", "linewidth": 0, "pad": 1}
+    axes.annotate(
+        text, (0.01, y), xycoords=place, va="center", weight="bold", bbox=blank, in_layout=False
+    )
+
+
+def _draw(axes: Axes, bar: Bar, y: float) -> None:
+    left = 0.0
+    for part in bar.parts:
+        axes.barh(y, part.length, 0.78, left, color=part.colour, label=part.meaning)
+        left += part.length
+    if bar.whisker:
+        axes.plot(bar.whisker, (y, y), "k|-", linewidth=0.8, markersize=4)
+    blank = {"facecolor": "white", "linewidth": 0, "pad": 0.3}
+    axes.annotate(
+        bar.text, (bar.end, y), (4, 0), textcoords="offset points", va="center", size=8, bbox=blank
+    )

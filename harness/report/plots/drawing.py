@@ -1,0 +1,103 @@
+"""What all figures share: a page's width, and colours that colour-blind readers can tell apart."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import matplotlib.style
+from matplotlib.figure import Figure
+
+from harness.report.comparison import Cell
+
+WIDTH_IN = 6.5  # of a paper's text
+# Okabe and Ito's, with Tol's indigo.
+OUR_COLOURS = ("#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#332288", "#777777")
+TORCH_COLOUR = "#E69F00"
+_MARKERS = "os^Dv<>P*h"
+_PAPER: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "figure.labelsize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "lines.markersize": 4.5,
+    "text.parse_math": False,  # a name with a $ stays text
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+}
+
+Styles = dict[str, dict[str, Any]]  # how to draw a line, by its series' name
+
+
+class Plot(NamedTuple):
+    name: str
+    title: str
+    caption: str
+    pages: list[Figure]  # none if the sweep has nothing to show in it
+
+
+@contextmanager
+def paper_style() -> Iterator[None]:
+    with matplotlib.style.context(["default", _PAPER]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def styles_for(cells: Sequence[Cell]) -> Styles:
+    """Markers differ too, so a figure can be read in grey. A style recurs after 70 series."""
+    ours = dict.fromkeys(series.name for cell in cells for series in cell.ours)
+    styles = {
+        name: {"color": OUR_COLOURS[n % len(OUR_COLOURS)], "marker": _MARKERS[n % len(_MARKERS)]}
+        for n, name in enumerate(ours)
+    }
+    return styles | {"torch": {"color": TORCH_COLOUR, "marker": "x", "linestyle": "--"}}
+
+
+def new_figure(height_in: float) -> Figure:
+    return Figure((WIDTH_IN, height_in), layout="constrained")
+
+
+def add_legend(figure: Figure) -> None:
+    """Above the figure, which grows by its height."""
+    entries: dict[str, Any] = {}
+    for axes in figure.axes:
+        handles, names = axes.get_legend_handles_labels()
+        entries.update(zip(map(wrapped, names), handles, strict=True))
+    if entries:
+        across = max(1, min(4, 92 // (max(map(len, entries)) + 7)))
+        legend = figure.legend(entries.values(), entries, loc="outside upper center", ncols=across)
+        figure.set_figheight(
+            figure.get_figheight() + legend.get_window_extent().height / figure.dpi
+        )
+
+
+def wrapped(text: str, width: int = 84) -> str:
+    return textwrap.fill(text, width, break_on_hyphens=False)
+
+
+def star_note(cells: Sequence[Cell]) -> str:
+    return " A star marks oversubscribed runs." * any(cell.oversubscribed for cell in cells)
+
+
+def without_twins(cells: Sequence[Cell]) -> list[Cell]:
+    """A link changes only times. So of cells that differ in theirs alone, one stands for all."""
+    firsts: dict[tuple[Any, ...], Cell] = {}
+    for cell in sorted(cells, key=lambda cell: (cell.is_emulated, not cell.ours)):
+        twins = (bool(cell.ours), *(cell.settings | {"link": None}).values())
+        firsts.setdefault(twins, cell)
+    return [cell for cell in cells if cell in firsts.values()]
+
+
+def rendered(figure: Figure) -> tuple[bytes, bytes]:
+    """As PNG and as PDF."""
+    png, pdf = io.BytesIO(), io.BytesIO()
+    figure.savefig(png, format="png", dpi=200)
+    figure.set_layout_engine("none")  # once is enough
+    figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return png.getvalue(), pdf.getvalue()

@@ -1,0 +1,136 @@
+"""The figures on what the runs learnt, and how soon."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from harness.labels import label
+from harness.report.comparison import Cell, Series
+from harness.report.plots.bars import RANGES, bar_pages, median_bar
+from harness.report.plots.drawing import Plot, Styles, star_note, without_twins
+from harness.report.plots.lines import Line, Panel, line_pages, log_scale, ticks_at
+
+_CURVES = (
+    " A line is the median of seeds and repeats, and a band their range. Curves that agree lie on "
+    "top of each other."
+)
+
+
+def accuracy(cells: list[Cell], styles: Styles) -> Plot:
+    pages = _curves(cells, styles, "test_accuracy", "test accuracy, %", 100)
+    return Plot("accuracy", "Accuracy", f"On the test samples, after each epoch.{_CURVES}", pages)
+
+
+def loss(cells: list[Cell], styles: Styles) -> Plot:
+    pages = _curves(cells, styles, "train_loss", "training loss", 1)
+    return Plot("loss", "Loss", f"The mean cross-entropy over each epoch.{_CURVES}", pages)
+
+
+def _curves(cells: list[Cell], styles: Styles, column: str, unit: str, scale: int) -> list[Figure]:
+    def whole_epochs(axes: Axes, epochs: list[float]) -> None:
+        axes.set_xlim(0.8, epochs[-1] + 0.2)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+
+    def curve(series: Series) -> Line:
+        points = {n: values * scale for n, values in _by_epoch(series, column).items()}
+        return Line(series.name, points, remark=series.trouble)
+
+    panels = [Panel(cell.label, list(map(curve, cell.series))) for cell in without_twins(cells)]
+    return line_pages(panels, styles, ("epoch", unit), whole_epochs)
+
+
+def _by_epoch(series: Series, column: str) -> dict[float, "pd.Series[float]"]:
+    return {each["epoch"].iloc[0]: each[column] for _, each in series.epochs.groupby("epoch")}
+
+
+def accuracy_by_traffic(cells: list[Cell], styles: Styles) -> Plot:
+    def curve(series: Series) -> Line:
+        sent = series.epochs.groupby("epoch")["sent_mb"].median().cumsum()
+        scores = _by_epoch(series, "test_accuracy")
+        points = {sent.loc[n]: each * 100 for n, each in scores.items() if sent.loc[n] > 0}
+        return Line(series.name, points, remark=series.trouble)
+
+    panels = [Panel(cell.label, list(map(curve, cell.ours))) for cell in without_twins(cells)]
+    sending = [panel for panel in panels if any(line.points for line in panel.lines)]
+    return Plot(
+        "accuracy_by_traffic",
+        "Accuracy against MB sent",
+        "A point for each epoch. The bytes are those that all ranks moved in training, so an "
+        f"epoch that ended before any were sent has none.{_CURVES}",
+        line_pages(
+            sending, styles, ("MB sent", "test accuracy, %"), lambda x, _: log_scale(x.xaxis)
+        ),
+    )
+
+
+def time_to_target(cells: list[Cell]) -> Plot:
+    aiming = [cell for cell in cells if cell.settings["target_accuracy"] and not cell.is_emulated]
+    bars = (
+        median_bar(cell, series, series.to_target("time_to_target_s"), ".2f")
+        for cell in aiming
+        for series in cell.series
+    )
+    return Plot(
+        "time_to_target",
+        "Time to target",
+        "Training and evaluation until the end of the first epoch that reached the target "
+        f"accuracy; shorter is better.{RANGES}{star_note(aiming)}",
+        bar_pages(bars, "seconds"),
+    )
+
+
+def time_by_bandwidth(cells: list[Cell], axes_swept: list[str], styles: Styles) -> Plot:
+    def logarithmic(axes: Axes, bandwidths: list[float]) -> None:
+        log_scale(axes.yaxis)
+        ticks_at(axes, bandwidths)
+
+    aiming = [cell for cell in cells if cell.settings["target_accuracy"] and cell.is_emulated]
+    panels = []
+    for title, group in _apart_from_bandwidth(aiming, axes_swept):
+        ladders: defaultdict[str, dict[float, Series]] = defaultdict(dict)
+        for cell in sorted(group, key=lambda cell: cell.bandwidth):
+            for series in cell.ours:
+                ladders[series.name][cell.bandwidth] = series
+        panels.append(Panel(title, [_over_bandwidths(*each) for each in ladders.items()]))
+    return Plot(
+        "time_by_bandwidth",
+        "Time to target against bandwidth (emulated)",
+        "Training until the end of the first epoch that reached the target accuracy. Evaluation "
+        "is left out, since some strategies send it over the link too. Only the link is emulated: "
+        f"the compute is this machine's.{star_note(aiming)}",
+        line_pages(panels, styles, ("emulated bandwidth, Mbit/s", "seconds"), logarithmic),
+    )
+
+
+def _apart_from_bandwidth(cells: list[Cell], axes: list[str]) -> Iterator[tuple[str, list[Cell]]]:
+    """The cells of each panel. Latencies get one each if a bandwidth has several."""
+    others = [axis for axis in axes if axis != "link"]
+    is_crossed = len({x.settings["link"] for x in cells}) > len({x.bandwidth for x in cells})
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[label(cell.settings, others), is_crossed and cell.latency].append(cell)
+    for (name, _), group in groups.items():
+        latencies = ", ".join(dict.fromkeys(f"{cell.latency:g}" for cell in group))
+        yield f"{name} latency {latencies} ms{' *' * group[0].oversubscribed}".strip(), group
+
+
+def _over_bandwidths(name: str, ladder: dict[float, Series]) -> Line:
+    times = {bandwidth: _training_to_target(series) for bandwidth, series in ladder.items()}
+    remarks = [series.trouble for series in ladder.values()]
+    for each in times.values():
+        if missed := int(each.eq(math.inf).sum()):
+            remarks.append(f"{missed} of {len(each)} " * (missed < len(each)) + "missed the target")
+    points = {bandwidth: each for bandwidth, each in times.items() if each.median() < math.inf}
+    return Line(name, points, remark=", ".join(dict.fromkeys(filter(None, remarks))))
+
+
+def _training_to_target(series: Series) -> "pd.Series[float]":
+    """For each run. One that missed the target counts as endless."""
+    needed = series.finished.set_index("run_id")["epochs_to_target"]
+    epochs = series.epochs[series.epochs["epoch"] <= series.epochs["run_id"].map(needed)]
+    return epochs.groupby("run_id")["epoch_time_s"].sum().reindex(needed.index, fill_value=math.inf)

@@ -1,0 +1,132 @@
+"""Charts with a panel for each cell and a line for each series, on as many pages as needed."""
+
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
+
+from harness.report.plots.drawing import OUR_COLOURS, Styles, add_legend, new_figure, wrapped
+
+_PANELS_PER_PAGE = 12
+_NAMES_PER_PAGE = 15
+
+
+class Line(NamedTuple):
+    name: str
+    points: Mapping[float, "pd.Series[float]"]  # by x, a value for each seed and repeat
+    ringed: Container[float] = ()  # where it is oversubscribed
+    remark: str = ""  # on what it lacks
+
+
+class Panel(NamedTuple):
+    title: str
+    lines: Sequence[Line]
+
+
+def line_pages(
+    panels: Iterable[Panel],
+    styles: Styles,
+    labels: tuple[str, str],
+    adjust: Callable[[Axes, list[float]], object],
+) -> list[Figure]:
+    """`adjust` gets each panel that has a point, with all its values of x."""
+    panels = [part for panel in panels for part in _divided(panel)]
+    if not any(line.points or line.remark for panel in panels for line in panel.lines):
+        return []
+    return [_page(page, styles, labels, adjust) for page in _paged(panels)]
+
+
+def log_scale(axis: Axis) -> None:
+    """With ticks in plain numbers."""
+    axis.axes.set(**{f"{axis.axis_name}scale": "log"})  # type: ignore[attr-defined]
+    low, high = axis.get_view_interval()
+    subs = (1,) if high > 30 * low else (1, 2, 5)
+    axis.set_major_locator(LogLocator(subs=subs) if high > 5 * low else MaxNLocator(4))
+    axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def ticks_at(axes: Axes, places: list[float]) -> None:
+    """On a log scale, with no two so close that their labels would touch."""
+    axes.set_xscale("log")
+    gap, ticks = (places[-1] / places[0]) ** (1 / 8), places[:1]
+    for place in places[1:]:
+        ticks += [place] * (place >= ticks[-1] * gap)
+    axes.set_xticks(ticks, [f"{each:g}" for each in ticks])
+    axes.set_xticks([], minor=True)
+
+
+def _divided(panel: Panel) -> Iterator[Panel]:
+    """So that no colour comes twice in a panel. Each part has torch's line."""
+    ours = [line for line in panel.lines if line.name != "torch"]
+    theirs = [line for line in panel.lines if line.name == "torch"]
+    count = max(1, math.ceil(len(ours) / len(OUR_COLOURS)))
+    for n in range(count):
+        title = f"{panel.title} ({n + 1} of {count})".strip() if count > 1 else panel.title
+        yield Panel(title, ours[len(ours) * n // count : len(ours) * (n + 1) // count] + theirs)
+
+
+def _paged(panels: list[Panel]) -> Iterator[list[Panel]]:
+    page: list[Panel] = []
+    for panel in panels:
+        names = {line.name for each in (*page, panel) for line in each.lines}
+        if len(page) == _PANELS_PER_PAGE or len(names) > _NAMES_PER_PAGE:
+            yield page
+            page = []
+        page.append(panel)
+    yield page
+
+
+def _page(
+    panels: list[Panel],
+    styles: Styles,
+    labels: tuple[str, str],
+    adjust: Callable[[Axes, list[float]], object],
+) -> Figure:
+    across = 2 if len(panels) == 4 else min(len(panels), 3)
+    down, titles = math.ceil(len(panels) / across), [_title(x, 78 // across) for x in panels]
+    tallest = max(title.count("\n") + 1 for title in titles)
+    figure = new_figure(0.3 + down * ((1.45 if down > 1 else 2.3) + 0.15 * tallest))
+    every = list(figure.subplots(down, across, squeeze=False, sharey=True).flat)
+    for axes in every[len(panels) :]:
+        axes.remove()
+    for axes, panel, title in zip(every, panels, titles, strict=False):
+        axes.set_title(title)
+        axes.grid()
+        for line in panel.lines:
+            _draw(axes, line, styles)
+    for axes, panel in zip(every, panels, strict=False):
+        if places := sorted({x for line in panel.lines for x in line.points}):
+            adjust(axes, places)
+        else:
+            axes.set_xticks([])
+    figure.supxlabel(labels[0])
+    figure.supylabel(labels[1])
+    add_legend(figure)
+    return figure
+
+
+def _title(panel: Panel, width: int) -> str:
+    remarks = [f"{line.name}: {line.remark}" for line in panel.lines if line.remark]
+    return "\n".join(wrapped(text, width) for text in (panel.title, *remarks) if text)
+
+
+def _draw(axes: Axes, line: Line, styles: Styles) -> None:
+    if not (x := sorted(line.points)):
+        return
+    style, values = styles[line.name], [line.points[each] for each in x]
+    medians = {place: each.median() for place, each in zip(x, values, strict=True)}
+    every = max(1, len(x) // 8)
+    axes.plot(x, list(medians.values()), label=line.name, linewidth=1.3, markevery=every, **style)
+    low, high = [each.min() for each in values], [each[each < math.inf].max() for each in values]
+    if low != high and len(x) > 1:
+        axes.fill_between(x, low, high, color=style["color"], alpha=0.18, linewidth=0)
+    elif low != high:
+        axes.vlines(x, low, high, color=style["color"])
+    if rings := {place: y for place, y in medians.items() if place in line.ringed}:
+        axes.plot(list(rings), list(rings.values()), "ko", fillstyle="none", markersize=10, mew=0.7)

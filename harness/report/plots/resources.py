@@ -1,0 +1,107 @@
+"""The figures on what the ranks sent, held and did."""
+
+import json
+from collections.abc import Iterator
+
+from matplotlib.figure import Figure
+
+from harness.report.comparison import Cell, Series
+from harness.report.plots.bars import Bar, Part, bar_pages, colour_of, median_bar
+from harness.report.plots.drawing import (
+    Plot,
+    add_legend,
+    new_figure,
+    star_note,
+    without_twins,
+    wrapped,
+)
+from harness.results.run_folder import RunFolder
+from impl.distributed import Timeline
+
+_TIMELINES_PER_PAGE = 8
+_MOST_TIMELINES = 24
+
+
+def allreduce(cells: list[Cell]) -> Plot:
+    return Plot(
+        "allreduce",
+        "allReduce traffic",
+        "What one rank hands to all-reduces. Other calls are left out, and so are single workers, "
+        f"which exchange nothing.{star_note(cells)}",
+        _traffic(cells, "allreduce_mb_per_epoch", with_torch=True),
+    )
+
+
+def sent(cells: list[Cell]) -> Plot:
+    return Plot(
+        "sent",
+        "All traffic",
+        "What all ranks of impl moved between them, by any call, as counted in the transport."
+        + star_note(cells),
+        _traffic(cells, "sent_mb_per_epoch", with_torch=False),
+    )
+
+
+def _traffic(cells: list[Cell], column: str, with_torch: bool) -> list[Figure]:
+    bars = (
+        median_bar(cell, series, series.values(column), ".1f")
+        for cell in without_twins(cells)
+        if cell.settings["workers"] > 1
+        for series in (cell.series if with_torch else cell.ours)
+    )
+    return bar_pages(bars, "MB per epoch")
+
+
+def memory(cells: list[Cell]) -> Plot:
+    bars = (bar for cell in without_twins(cells) for x in cell.series for bar in _by_rank(cell, x))
+    return Plot(
+        "memory",
+        "Memory per rank",
+        "Each rank's peak resident size, with its libraries, the data and checkpoints. Workers "
+        f"are reused, so a few per cent can be left over from earlier runs.{star_note(cells)}",
+        bar_pages(bars, "MB"),
+    )
+
+
+def _by_rank(cell: Cell, series: Series) -> Iterator[Bar]:
+    """The highest of the seeds and repeats."""
+    by_run = map(json.loads, series.finished["peak_rss_mb_by_rank"].dropna())
+    heading = f"{series.name} {cell.title}".strip()
+    for rank, peak in enumerate(map(max, zip(*by_run, strict=True))):
+        yield Bar(heading, f"rank {rank}", f"{peak:.0f}", [Part(peak, colour_of(series))])
+
+
+def timelines(cells: list[Cell]) -> Plot:
+    found = list(_timelines(cells))
+    shown, size = found[:_MOST_TIMELINES], _TIMELINES_PER_PAGE
+    return Plot(
+        "timeline",
+        "Timelines",
+        f"The first {len(shown)} of {len(found)}. "
+        * (len(shown) < len(found))
+        + "Steps outside the clock, each panel on its own scale. A run's timeline.json opens in "
+        f"Perfetto or chrome://tracing.{star_note(cells)}",
+        [_lanes(shown[n : n + size]) for n in range(0, len(shown), size)],
+    )
+
+
+def _timelines(cells: list[Cell]) -> Iterator[tuple[str, Timeline]]:
+    for cell in sorted(cells, key=lambda cell: cell.is_emulated):
+        for series in cell.ours:
+            for run_id in series.finished["run_id"][:1]:
+                if timeline := RunFolder.of(series.results.folder, run_id).read_timeline():
+                    yield wrapped(f"{series.name} {cell.title}"), timeline
+
+
+def _lanes(timelines: list[tuple[str, Timeline]]) -> Figure:
+    heights = [len({span.rank for span in each.spans}) for _, each in timelines]
+    titles = sum(name.count("\n") + 1 for name, _ in timelines)
+    figure = new_figure(0.3 + 0.38 * len(heights) + 0.15 * titles + 0.16 * sum(heights))
+    every = figure.subplots(len(heights), squeeze=False, height_ratios=heights).flat
+    for axes, (name, timeline) in zip(every, timelines, strict=True):
+        timeline.draw(axes)
+        axes.set(title=name, xlabel="")
+        axes.tick_params(labelsize=8)
+    figure.supxlabel("milliseconds")
+    add_legend(figure)
+    return figure

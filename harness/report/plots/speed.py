@@ -1,0 +1,119 @@
+"""The figures on how long an epoch takes, and why."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from matplotlib.axes import Axes
+
+from harness.labels import label
+from harness.report.comparison import Cell, Series
+from harness.report.plots.bars import RANGES, Bar, Part, bar_pages, median_bar
+from harness.report.plots.drawing import OUR_COLOURS, Plot, Styles, star_note
+from harness.report.plots.lines import Line, Panel, line_pages, ticks_at
+
+
+def speed_up(cells: list[Cell]) -> Plot:
+    def mark_torch(axes: Axes) -> None:
+        axes.axvline(1, color="black", linestyle="--", linewidth=0.8, label="as fast as torch")
+        axes.set_xlim(right=max(axes.get_xlim()[1], 1.1))
+
+    paired = [cell for cell in cells if cell.reference]
+    bars = [_speed_up_bar(cell, ours) for cell in paired for ours in cell.ours]
+    is_lossy = any(ours.is_lossy for cell in paired for ours in cell.ours)
+    return Plot(
+        "speed_up",
+        "Speed-up over torch",
+        "Torch's epoch time over impl's, for runs that were neighbours; longer is better."
+        + " A lossy strategy computes something else than torch's DDP." * is_lossy
+        + f"{RANGES}{star_note(paired)}",
+        bar_pages(bars, "times as fast as torch", mark_torch) if any(x.parts for x in bars) else [],
+    )
+
+
+def _speed_up_bar(cell: Cell, ours: Series) -> Bar:
+    used, theirs = ours.distinct("transport_used"), cell.reference and cell.reference.trouble
+    unit = "x" + f" over {used}" * (used != "none" and f"transport={used}" not in ours.name)
+    bar = median_bar(cell, ours, cell.speed_ups(ours), ".2f", unit)
+    return bar._replace(
+        text=bar.text + ", lossy" * ours.is_lossy + f", torch: {theirs}" * bool(theirs)
+    )
+
+
+def epoch_times(cells: list[Cell]) -> Iterator[Plot]:
+    """Emulated times never share an axis with real ones."""
+    for is_emulated in (False, True):
+        alike = [cell for cell in cells if cell.is_emulated == is_emulated]
+        bars = (median_bar(c, x, x.values("epoch_time_s"), ".3f") for c in alike for x in c.series)
+        yield Plot(
+            "epoch_time" + "_emulated" * is_emulated,
+            "Epoch time" + " on an emulated link" * is_emulated,
+            f"The slowest rank's median epoch; shorter is better.{RANGES}{star_note(alike)}",
+            bar_pages(bars, "seconds per epoch"),
+        )
+
+
+def scaling(cells: list[Cell], axes_swept: list[str], styles: Styles) -> Plot:
+    def mark_ideal(axes: Axes, workers: list[float]) -> None:
+        axes.axhline(100, color="black", linestyle=":", linewidth=1, label="ideal")
+        axes.set_ylim(0, max(axes.get_ylim()[1], 110))
+        ticks_at(axes, workers)
+
+    others = [axis for axis in axes_swept if axis != "workers"]
+    ladders: dict[str, dict[str, list[Series]]] = defaultdict(lambda: defaultdict(list))
+    for cell in sorted(cells, key=lambda cell: cell.settings["workers"]):
+        for series in cell.series:
+            ladders[label(cell.settings, others)][series.name].append(series)
+    panels = [
+        Panel(title, [_efficiency(name, ladder) for name, ladder in by_name.items()])
+        for title, by_name in ladders.items()
+        if max(map(len, by_name.values())) > 1
+    ]
+    return Plot(
+        "scaling",
+        "Scaling efficiency",
+        "Each line's speed per worker, as a share of that with its own fewest workers, at the same "
+        "global batch. At the ideal, twice the workers halve an epoch. It does not say which line "
+        "is faster. A band spans seeds and repeats."
+        + " A ringed point is oversubscribed."
+        * any(cell.oversubscribed for cell in cells),
+        line_pages(panels, styles, ("workers", "efficiency, %"), mark_ideal),
+    )
+
+
+def _efficiency(name: str, ladder: list[Series]) -> Line:
+    finished = {x.settings["workers"]: x for x in ladder if not x.finished.empty}
+    fewest = min(finished, default=0)
+    points = {n: x.speed_ups(finished[fewest]) * 100 * fewest / n for n, x in finished.items()}
+    points = {n: each for n, each in points.items() if not each.empty}
+    gaps = [
+        f"{x.trouble or 'timed apart'} at {x.settings['workers']}"
+        for x in ladder
+        if x.trouble or x.settings["workers"] not in points
+    ]
+    ringed = [n for n, series in finished.items() if series.oversubscribed]
+    return Line(name, points if len(points) > 1 else {}, ringed, ", ".join(gaps))
+
+
+def time_split(cells: list[Cell]) -> Plot:
+    bars = [_split_bar(cell, ours) for cell in cells for ours in cell.ours]
+    pages = bar_pages(bars, "% of an epoch", lambda axes: axes.set_xticks(range(0, 101, 25)))
+    return Plot(
+        "time_split",
+        "Where an epoch's time goes",
+        "For the mean rank of impl, with the seconds of compute + communication. Waiting for a "
+        "slower rank counts as communication. Torch communicates on other threads during "
+        f"backward, so its time is not divided.{star_note(cells)}",
+        pages if any(bar.parts for bar in bars) else [],
+    )
+
+
+def _split_bar(cell: Cell, ours: Series) -> Bar:
+    compute, talk = (ours.values(column).median() for column in ("compute_s", "communication_s"))
+    if not (total := compute + talk) > 0:
+        return Bar(cell.title, ours.name, ours.trouble or "not measured")
+    parts = [
+        Part(100 * compute / total, OUR_COLOURS[0], "compute"),
+        Part(100 * talk / total, OUR_COLOURS[2], "communication"),
+    ]
+    text = ", ".join(filter(None, (f"{compute:.3f} + {talk:.3f} s", ours.trouble)))
+    return Bar(cell.title, ours.name, text, parts)

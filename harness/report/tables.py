@@ -1,0 +1,123 @@
+"""The tables that set impl beside torch."""
+
+from collections.abc import Callable, Iterator
+from itertools import zip_longest
+
+from harness.report.comparison import Cell, Comparison, Folder, Series
+from harness.report.notes import notes_on
+from harness.report.table import MISSING, Table, median_text, range_text, ratio_text, setting_text
+
+Figures = dict[str, Callable[[Series], str]]  # by heading
+
+
+def _median(column: str, form: str) -> Callable[[Series], str]:
+    return lambda series: median_text(series.values(column), form)
+
+
+_MAIN: Figures = {
+    "accuracy %": lambda series: range_text(series.values("test_accuracy") * 100, ".2f"),
+    "epoch s": _median("epoch_time_s", ".3f"),
+    "allReduce MB": _median("allreduce_mb_per_epoch", ".1f"),
+    "peak MB": _median("peak_rss_mb", ".0f"),
+}
+_TARGET: Figures = {
+    "epochs to target": lambda series: median_text(series.to_target("epochs_to_target"), "g"),
+    "s to target": lambda series: median_text(series.to_target("time_to_target_s"), ".2f"),
+}
+_COSTS: Figures = {
+    "total s": _median("total_time_s", ".2f"),
+    "start-up s": _median("startup_s", ".1f"),
+    "CPU %": _median("cpu_percent", ".0f"),
+}
+
+
+def comparison_table(comparison: Comparison) -> Table:
+    rows = [
+        [
+            *keys,
+            _speed_up(cell, ours) + "*" * cell.oversubscribed,
+            (ours or cell.series[0]).parity,
+            *_paired(cell, ours, _MAIN),
+            *[_median("sent_mb_per_epoch", ".1f")(ours) if ours else MISSING]
+            * comparison.has_strategies,
+        ]
+        for keys, cell, ours in _rows(comparison)
+    ]
+    keys = _key_headings(comparison)
+    headings = [*keys, "speed-up", "parity", *_MAIN, *["sent MB"] * comparison.has_strategies]
+    return Table("Comparison", headings, len(keys), rows, list(notes_on(comparison)))
+
+
+def cost_table(comparison: Comparison) -> Table:
+    has_target = bool(comparison.runs["target_accuracy"].notna().any())
+    figures = (_TARGET if has_target else {}) | _COSTS
+    rows = [
+        [
+            *keys,
+            (_trouble(cell, ours) or "ok") + "*" * cell.oversubscribed,
+            *_paired(cell, ours, figures),
+        ]
+        for keys, cell, ours in _rows(comparison)
+    ]
+    notes = ["Pairs are impl / torch."]
+    if has_target:
+        notes.append("A run that missed the target counts in a median as the slowest.")
+    if any(cell.oversubscribed for cell in comparison.cells):
+        notes.append("* Oversubscribed.")
+    keys, title = _key_headings(comparison), "Time to target and cost" if has_target else "Cost"
+    return Table(title, [*keys, "runs", *figures], len(keys), rows, notes)
+
+
+def code_table(folder: Folder, is_named: bool) -> Table:
+    counts = folder.results.manifest.lines_of_code
+    sides = [
+        [(name, f"{lines:,}") for name, lines in ({"(all)": sum(x.values())} | x).items()]
+        for x in (counts.get("impl", {}), counts.get("torch", {}))
+    ]
+    rows = [[*ours, *theirs] for ours, theirs in zip_longest(*sides, fillvalue=("", ""))]
+    note = (
+        "impl is a whole framework. The reference is only the program on top of torch, whose own "
+        "lines are not counted."
+    )
+    title = f"Lines of code{f' in {folder.name}' * is_named}"
+    return Table(
+        title, ["in impl", "our lines", "in reference_torch", "its lines"], 0, rows, [note]
+    )
+
+
+def _key_headings(comparison: Comparison) -> list[str]:
+    return [*comparison.axes, "transport", *comparison.our_axes]
+
+
+def _rows(comparison: Comparison) -> Iterator[tuple[list[str], Cell, Series | None]]:
+    """One for each series of ours, or for torch alone, with the texts that name it."""
+    for cell in comparison.cells:
+        is_swept = len({series.settings["transport"] for series in cell.ours}) > 1
+        for lead in cell.ours or cell.series:
+            transport = setting_text(lead.distinct("transport_used"))
+            if is_swept and (asked := lead.settings["transport"]) != transport:
+                transport += f" ({asked})"
+            keys = [setting_text(cell.settings[axis]) for axis in comparison.axes]
+            keys += [transport, *(setting_text(lead.settings[x]) for x in comparison.our_axes)]
+            yield keys, cell, lead if cell.ours else None
+
+
+def _paired(cell: Cell, ours: Series | None, figures: Figures) -> Iterator[str]:
+    for heading, text_of in figures.items():
+        pair = " / ".join(text_of(each) if each else MISSING for each in (ours, cell.reference))
+        yield pair + "^" * (heading == "accuracy %" and cell.depends_on_workers)
+
+
+def _trouble(cell: Cell, ours: Series | None) -> str:
+    """Which runs of the row did not finish. It names no side if both fared alike."""
+    troubles = {x.settings["framework"]: x.trouble for x in (ours, cell.reference) if x}
+    if len(alike := set(troubles.values())) == 1:
+        return alike.pop()
+    return ", ".join(f"{side}: {trouble}" for side, trouble in troubles.items() if trouble)
+
+
+def _speed_up(cell: Cell, ours: Series | None) -> str:
+    trouble = _trouble(cell, ours)
+    if ours and not (ratios := cell.speed_ups(ours)).empty:
+        return ", ".join(filter(None, (ratio_text(ratios), trouble)))
+    return trouble or ("emulated" if cell.is_emulated else MISSING)

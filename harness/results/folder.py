@@ -1,0 +1,66 @@
+"""Whose a folder's files are. Nobody else's are written over, and ours are kept when outdated."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from harness.errors import InputError
+from impl.files import FolderInUseError, held
+
+MANIFEST = "settings.json"
+REPORT = ("report.html", "report.md", "figures")
+_WRITTEN = ("runs.csv", "epochs.csv", *REPORT, MANIFEST)
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Hold a folder for a sweep's results."""
+    if not holds_results(folder):
+        refuse_if_present(folder, _WRITTEN, "belongs to no sweep of rankwise")
+    make_writable(folder)
+    with ExitStack() as hold:
+        try:
+            hold.enter_context(held(folder))
+        except FolderInUseError as error:
+            remedy = "Wait for it, or give --out another folder."
+            raise InputError(str(folder), f"{error.holder} is writing there. {remedy}") from None
+        yield
+
+
+def holds_results(folder: Path) -> bool:
+    try:
+        return "rankwise" in json.loads((folder / MANIFEST).read_bytes())["versions"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def refuse_if_present(folder: Path, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if os.path.lexists(folder / name):
+            raise InputError(str(folder), f"its {name} {reason}. Give --out another folder.")
+
+
+def make_writable(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(str(folder), f"{error.strerror}. Give --out a writable folder.") from None
+
+
+def set_aside(folder: Path) -> None:
+    """Move an earlier sweep's tables and report to earlier/<when it ended>/."""
+    if not (folder / MANIFEST).exists():
+        return
+    present = [folder / name for name in _WRITTEN if (folder / name).exists()]
+    ended = time.localtime(max(path.stat().st_mtime for path in present))
+    target = folder / "earlier" / time.strftime("%Y-%m-%d-%H%M%S", ended)
+    while target.exists():
+        target = target.with_name(f"{target.name}+")
+    target.mkdir(parents=True)
+    for path in present:  # the manifest last, so that the folder stays ours throughout
+        path.rename(target / path.name)

@@ -1,0 +1,129 @@
+"""A results folder as read back. It may have been edited since, or come from someone else."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self, get_args, get_type_hints
+
+import pandas as pd
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from harness.errors import InputError
+from harness.experiment.settings import UNSET, Settings
+from harness.records import EpochRecord, Outcome, RunRecord, Status
+from harness.results.folder import MANIFEST, holds_results
+from harness.results.tables import read_table, require
+
+FORMAT_VERSION = 1
+_TEXT_SETTINGS = ("framework", "dataset", "device", "transport", "strategy", *UNSET)
+
+
+class Hardware(BaseModel):
+    system: str
+    cpu: str
+    hosts: int
+    cores: int
+    memory_gb: int
+    cluster: str  # "own" or "borrowed"
+
+
+class RankGpu(BaseModel):
+    gpu: int
+    name: str
+    library: str
+
+
+class Data(BaseModel):
+    description: str
+    held_out: bool
+
+
+class Manifest(BaseModel):
+    """What the report reads of settings.json."""
+
+    name: str
+    command: str
+    started: str
+    invocation: str
+    versions: dict[str, str]
+    hardware: Hardware
+    gpus: dict[str, list[RankGpu | None]]  # by framework and rank
+    data: dict[str, Data]
+    lines_of_code: dict[str, dict[str, int]]  # by framework and module
+    repeats: int
+    settings: list[dict[str, bool | int | float | str | None]]
+    runs: dict[Annotated[str, Field(pattern=r"^[a-z]+-[0-9a-f]+$")], int]  # an id names a folder
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        if not all(0 <= place < len(self.settings) for place in self.runs.values()):
+            raise ValueError("a run has no settings")
+        if not all(each.keys() >= Settings.model_fields.keys() for each in self.settings):
+            raise ValueError("a setting is missing")
+        return self
+
+
+@dataclass(frozen=True, eq=False)
+class Results:
+    folder: Path
+    manifest: Manifest
+    runs: pd.DataFrame
+    epochs: pd.DataFrame
+
+    @property
+    def settings(self) -> list[dict[str, Any]]:
+        """Of each row of `runs`, with the types that a CSV file does not keep."""
+        return [self.manifest.settings[self.manifest.runs[each]] for each in self.runs["run_id"]]
+
+
+def read_results(folder: Path) -> Results:
+    manifest = _read_manifest(folder)
+    texts, numbers, flags = _columns_by_kind(RunRecord)
+    runs = read_table(
+        path := folder / "runs.csv",
+        ["run_id", *_TEXT_SETTINGS, *texts],
+        ["target_accuracy", "seed", "repeat", *_link_options(manifest), *numbers],
+        flags,
+    )
+    ids = runs["run_id"]
+    require(path, ids, ids.isin(manifest.runs) & ~ids.duplicated(), f"a further run of {MANIFEST}")
+    for name, words in (("status", get_args(Status)), ("parity", get_args(Outcome))):
+        require(path, runs[name], runs[name].isin(words), " or ".join(words))
+    seconds = runs["epoch_time_s"]
+    require(path, seconds, seconds.gt(0) | runs["status"].ne("ok"), "a time")
+    if runs.empty:
+        raise InputError(str(path), "it has no run. Run the experiment first.")
+    epochs = read_table(folder / "epochs.csv", ["run_id"], _columns_by_kind(EpochRecord)[1])
+    return Results(folder, manifest, runs.reset_index(drop=True), epochs.reset_index(drop=True))
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    if not holds_results(folder):
+        problem = f"it has no {MANIFEST} of a sweep" if folder.exists() else "it does not exist"
+        raise InputError(str(folder), f"{problem}. Give a results folder, such as results/quick.")
+    content = json.loads((path := folder / MANIFEST).read_bytes())
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise InputError(
+            str(path),
+            f"its format is {version!r}, and this rankwise reads {FORMAT_VERSION}. Upgrade it.",
+        )
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        place = f"at {error['loc'][0]}" if error["loc"] else "among the runs"
+        raise InputError(
+            str(path), f"damaged {place}: {error['msg']}. Restore it, or run the experiment again."
+        ) from None
+
+
+def _link_options(manifest: Manifest) -> set[str]:
+    return {name for each in manifest.settings for name in each if name.startswith("link.")}
+
+
+def _columns_by_kind(record: type) -> tuple[list[str], list[str], list[str]]:
+    """Texts, numbers and flags."""
+    kinds = {name: {hint, *get_args(hint)} for name, hint in get_type_hints(record).items()}
+    numbers = [name for name in kinds if kinds[name] & {int, float}]
+    flags = [name for name in kinds if bool in kinds[name]]
+    return [name for name in kinds if name not in (*numbers, *flags)], numbers, flags

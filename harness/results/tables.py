@@ -1,0 +1,76 @@
+"""CSV files in which a text stays a text, also in a spreadsheet."""
+
+import csv
+import io
+import re
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from harness.errors import InputError
+from impl.files import write_atomically
+
+# An apostrophe goes before what would start a formula, and before what only looks so guarded.
+_FORMULA = r"'*[=+\-@\t\n]"
+REMEDY = "Restore the file, or run the experiment again, which rewrites it from runs/."
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_guarded(row.get(name)) for name in columns] for row in rows)
+    write_atomically(path, text.getvalue().encode(errors="replace"))
+
+
+def _guarded(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = re.sub(r"\r\n?", "\n", value).replace("\0", " ")  # readers take those for a cell's end
+    return f"'{text}" if re.match(_FORMULA, text) else text
+
+
+def read_table(
+    path: Path, texts: Collection[str], numbers: Collection[str], flags: Collection[str] = ()
+) -> pd.DataFrame:
+    """It must have those columns, and may have others."""
+    try:
+        with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
+            table = pd.read_csv(
+                path,
+                dtype=dict.fromkeys(texts, str),
+                index_col=False,
+                keep_default_na=False,  # a data set may be named NA
+                na_values=["", "nan"],
+            )
+    except OSError as error:
+        raise InputError(str(path), f"{error.strerror}. {REMEDY}") from None
+    except (ValueError, pd.errors.ParserWarning) as error:
+        problem = " ".join(str(error).split()).rstrip(".")
+        raise InputError(str(path), f"not CSV in UTF-8: {problem}. {REMEDY}") from None
+    if missing := [name for name in (*texts, *numbers, *flags) if name not in table]:
+        raise InputError(
+            f"{path}:1", f'no column "{missing[0]}" among those between commas. {REMEDY}'
+        )
+    table = table.dropna(how="all")
+    for name in numbers:
+        values = pd.to_numeric(table[name], errors="coerce")
+        require(path, table[name], values.notna() | table[name].isna(), "a number")
+        table[name] = values
+    for name in flags:
+        table[name] = table[name].map(
+            lambda x: {"true": True, "false": False}.get(str(x).lower(), x)
+        )
+        require(path, table[name], table[name].isin([True, False]) | table[name].isna(), "a flag")
+    return table.replace(f"^'(?={_FORMULA})", "", regex=True)
+
+
+def require(path: Path, column: "pd.Series[Any]", is_good: "pd.Series[bool]", what: str) -> None:
+    """Rows are counted as a spreadsheet does, from the heading."""
+    for row, value in column[~is_good].items():
+        shown = "empty" if pd.isna(value) else repr(str(value)[:40])
+        where = f"{path}, row {int(str(row)) + 2}"
+        raise InputError(where, f"{column.name} is {shown}, which is not {what}. {REMEDY}")

@@ -1,0 +1,130 @@
+"""Writing a sweep's results. The tables are rewritten after every run, so a stop loses none."""
+
+import csv
+import io
+import json
+import secrets
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+from harness.code_size import lines_of_code
+from harness.experiment.plan import Run, plan
+from harness.experiment.reading import Experiment
+from harness.labels import setting_names
+from harness.provenance import run_id
+from harness.ranks.trainee import Arrays
+from harness.records import EpochRecord, RunRecord
+from harness.results.folder import MANIFEST, set_aside
+from harness.results.reading import FORMAT_VERSION
+from harness.results.run_folder import RunFolder
+from harness.results.tables import write_table
+from impl.files import write_atomically
+
+
+class ResultsWriter:
+    """It starts with the runs of the plan that an earlier command has finished, unless `fresh`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        experiment: Experiment,
+        environment: dict[str, Any],
+        command: str,
+        *,
+        fresh: bool = False,
+    ) -> None:
+        self.folder = folder
+        self.records: dict[Run, RunRecord] = {}
+        self._epochs: dict[Run, list[EpochRecord]] = {}
+        self._ids = {run: run_id(run, environment) for group in plan(experiment) for run in group}
+        cells = [cell.columns() for cell in experiment.cells]
+        self._setting_columns = setting_names(cells)
+        numbers = {cell: number for number, cell in enumerate(experiment.cells)}
+        started = time.strftime("%Y-%m-%dT%H:%M:%S%z")
+        self._invocation = f"{started} {secrets.token_hex(3)}"
+        self._manifest = {
+            "format_version": FORMAT_VERSION,
+            "name": experiment.name,
+            "command": command,
+            "started": started,
+            "invocation": self._invocation,
+            **environment,
+            "lines_of_code": lines_of_code(),
+            "repeats": experiment.repeats,
+            "settings": cells,
+            "runs": {name: numbers[run.settings] for run, name in self._ids.items()},
+        }
+        self._has_begun = False
+        if fresh:
+            set_aside(folder)
+        for run in self._ids:
+            if fresh:
+                self.run_folder(run).forget()
+            elif finished := self.run_folder(run).read():
+                self.records[run], self._epochs[run] = finished
+        self._written = {run: replace(record) for run, record in self.records.items()}
+        if self.records:
+            self.write_tables()
+
+    def run_folder(self, run: Run) -> RunFolder:
+        return RunFolder.of(self.folder, self._ids[run])
+
+    def add(
+        self,
+        run: Run,
+        record: RunRecord,
+        epochs: list[EpochRecord],
+        weights: Arrays | None,
+        *,
+        is_resumed: bool = False,
+    ) -> None:
+        record.invocation = self._invocation + " and earlier" * is_resumed
+        if weights is not None:
+            self.run_folder(run).write_weights(weights)
+        self.records[run], self._epochs[run] = record, epochs
+        self.update([run])
+
+    def update(self, runs: Iterable[Run]) -> None:
+        """Write those of their records that have changed."""
+        changed = [run for run in runs if self.records[run] != self._written.get(run)]
+        for run in changed:
+            self._written[run] = replace(self.records[run])
+            if self.records[run].is_final:
+                self.run_folder(run).finish(self.records[run], self._epochs[run])
+        if changed:
+            self.write_tables()
+
+    def write_tables(self) -> None:
+        if not self._has_begun:
+            if not _listed_ids(self.folder) <= set(self._ids.values()):
+                set_aside(self.folder)
+            write_atomically(self.folder / MANIFEST, json.dumps(self._manifest, indent=2).encode())
+            self._has_begun = True
+        runs = [run for run in self._ids if run in self.records]
+        write_table(
+            self.folder / "epochs.csv",
+            ["run_id", *(field.name for field in fields(EpochRecord))],
+            ({"run_id": self._ids[run], **asdict(x)} for run in runs for x in self._epochs[run]),
+        )
+        write_table(
+            self.folder / "runs.csv",
+            ["run_id", *self._setting_columns, "repeat", *(f.name for f in fields(RunRecord))],
+            (
+                {"run_id": self._ids[run], **run.settings.columns(), "repeat": run.repeat}
+                | asdict(self.records[run])
+                for run in runs
+            ),
+        )
+
+
+def _listed_ids(folder: Path) -> set[str]:
+    try:
+        lines = io.StringIO((folder / "runs.csv").read_text("utf-8", "replace"))
+        return {row[0] for row in csv.reader(lines) if row} - {"run_id"}
+    except FileNotFoundError:
+        return set()
+    except csv.Error:
+        return {"unknown"}
