@@ -30,9 +30,9 @@ def _time(job: Job, backend: str, size: int) -> float:
             return _median_seconds(impl, dist, size)
     import torch
 
-    from harness.ranks.store import gloo_over
+    from harness.ranks.store import group_over
 
-    with gloo_over(job):
+    with group_over(job, torch.device("cpu")):
         return _median_seconds(torch, torch.distributed, size)
 
 

@@ -195,7 +195,10 @@ def _find(module: str, folders: list[Path]) -> Source | None:
 
 
 def _is_installed(name: str, folders: list[Path]) -> bool:
-    elsewhere = [each for each in sys.path if Path(each).resolve() not in folders]
+    """A checkout may be on the path, but its `experiments` or `examples` are no library."""
+    own = Path(__file__).resolve()
+    ignored = folders if _is_library(own) else [*folders, own.parents[1]]
+    elsewhere = [each for each in sys.path if Path(each).resolve() not in ignored]
     return name in (*_OURS, *sys.stdlib_module_names) or bool(PathFinder.find_spec(name, elsewhere))
 
 

@@ -61,11 +61,8 @@ class Ours(Trainee):
         self._job, self._settings, self.device = job, settings, settings.device
         state = self._state = build_state(settings, data)
         state.model.to(self.device)
-        self._recipe, self.model, self.optimizer = (
-            build_strategy(settings),
-            state.model,
-            state.optimizer,
-        )
+        self.model, self.optimizer = state.model, state.optimizer
+        self._recipe = build_strategy(settings)
         # The reference scores no training batch either.
         objective = Objective(nn.CrossEntropyLoss(), {"accuracy": accuracy}, False)
         setup = Setup(

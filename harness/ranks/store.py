@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from impl.distributed.errors import CollectiveError
 from impl.distributed.launcher.job import Job
-from reference_torch.devices import CPU
 from reference_torch.group import process_group
 
 
@@ -21,10 +20,6 @@ def group_over(job: Job, device: torch.device) -> Iterator[None]:
     host, timeout = job.plan.hosts[job.rank], job.plan.timeout
     with process_group(job.rank, job.world_size, store, host, timeout, device):
         yield
-
-
-def gloo_over(job: Job) -> AbstractContextManager[None]:
-    return group_over(job, CPU)
 
 
 class DaskStore(dist.Store):

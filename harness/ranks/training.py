@@ -38,9 +38,9 @@ def train(job: Job, settings: Settings, data: LabelledData) -> RankResult:
         coming, earlier = trainee.epochs(), len(epochs)
         started, cpu_started = time.perf_counter(), time.process_time()
         # The loss is the same on every rank, so all stop.
-        while (not epochs or math.isfinite(epochs[-1].train_loss)) and (
-            epoch := next(coming, None)
-        ):
+        while not epochs or math.isfinite(epochs[-1].train_loss):
+            if (epoch := next(coming, None)) is None:
+                break
             epochs.append(epoch)
             if job.rank == 0:
                 job.report(epoch)

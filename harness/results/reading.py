@@ -79,8 +79,9 @@ class Results:
 def read_results(folder: Path) -> Results:
     manifest = _read_manifest(folder)
     texts, numbers, flags = _columns_by_kind(RunRecord)
+    path = folder / "runs.csv"
     runs = read_table(
-        path := folder / "runs.csv",
+        path,
         ["run_id", *_TEXT_SETTINGS, *texts],
         ["target_accuracy", "seed", "repeat", *_link_options(manifest), *numbers],
         flags,

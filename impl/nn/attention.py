@@ -35,9 +35,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None and attn_mask.dtype not in (dtypes.bool_, query.dtype):
         raise RuntimeError(f"attn_mask must be bool or {query.dtype}, not {attn_mask.dtype}")
     if is_causal:
-        attn_mask = ones(
-            query.size(-2), key.size(-2), dtype=dtypes.bool_, device=query.device
-        ).tril()
+        shape = query.size(-2), key.size(-2)
+        attn_mask = ones(*shape, dtype=dtypes.bool_, device=query.device).tril()
     if attn_mask is not None and attn_mask.dtype is dtypes.bool_:
         attn_mask = _additive(~attn_mask, query.dtype)
     return dropout(_weights(query, key, attn_mask, scale, blind_rows=True), dropout_p) @ value

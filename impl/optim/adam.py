@@ -56,7 +56,7 @@ class Adam(Optimizer):
         for parameter in parameters:
             weight, state = parameter._array, self.state[parameter]
             step = state.get("step", 0)
-            if not isinstance(step, Tensor) or step._array.ndim:  # as old checkpoints have it
+            if not isinstance(step, Tensor) or step._array.ndim:  # a loaded state may have a number
                 state["step"] = wrap(np.array(float(step), np.float32))
             buffers += [
                 buffer(state, "exp_avg", weight),

@@ -35,7 +35,7 @@ def require_trainable(model: Any, optimizer: Any, schedule: Any, loss_fn: Any) -
             "the optimiser has a parameter that is not in the model, so it would not be kept in "
             "step. Make it a member of the model."
         )
-    device_of(model)
+    model_device(model)
     if schedule is not None and getattr(schedule, "optimizer", None) is not optimizer:
         raise ValueError("schedule must be a learning-rate schedule of the same optimiser")
     if not callable(loss_fn) or isinstance(loss_fn, type):
@@ -44,7 +44,7 @@ def require_trainable(model: Any, optimizer: Any, schedule: Any, loss_fn: Any) -
         raise ValueError(f'loss_fn must give a batch\'s mean, but its reduction is "{reduction}"')
 
 
-def device_of(model: nn.Module) -> device:
+def model_device(model: nn.Module) -> device:
     place, *others = dict.fromkeys(each.device for each in model.parameters()) or [CPU]
     if others:
         raise ValueError(f"the model must be on one device, but is on {place} and {others[0]}")

@@ -19,7 +19,7 @@ from impl.data.order import share
 from impl.data.samples import Batch, Samples, Tensors
 from impl.distributed.objects import all_gather_states
 from impl.generator import select_part
-from impl.parallel.arguments import device_of
+from impl.parallel.arguments import model_device
 from impl.parallel.data_parallel import sync_buffers
 from impl.parallel.grid import Grid
 from impl.parallel.layout import Layout, Piece, join
@@ -68,7 +68,7 @@ class Learner(ABC):
         """`width` ranks share each replica."""
         self.model, self.optimizer, self.objective = setup.model, setup.optimizer, setup.objective
         self._max_grad_norm, self._grid = setup.max_grad_norm, Grid(width)
-        self.device = device_of(self.model)
+        self.device = model_device(self.model)
         names: dict[Tensor, str] = {
             parameter: name for name, parameter in self.model.named_parameters()
         }

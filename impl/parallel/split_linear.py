@@ -53,9 +53,8 @@ class _SplitLinear(nn.Linear):
         if not (in_step.value and (piece := self._pieces.get(name))):
             return own
         dim = piece.dim or 0
-        return apply(_gathered, own.transpose(dim, -1), piece.shape[dim], self._group).transpose(
-            dim, -1
-        )
+        whole = apply(_gathered, own.transpose(dim, -1), piece.shape[dim], self._group)
+        return whole.transpose(dim, -1)
 
 
 class ColumnLinear(_SplitLinear):

@@ -87,9 +87,8 @@ class Stepper:
         if missing := {"model", "optimizer", "kinds", "seed", "steps"} - checkpoint.keys():
             raise ValueError(f"this is no checkpoint: it lacks {', '.join(sorted(missing))}")
         learner = self._learner
-        if (saved := checkpoint["kinds"]["optimizer"]) != (
-            kind := type(learner.optimizer).__name__
-        ):
+        saved, kind = checkpoint["kinds"]["optimizer"], type(learner.optimizer).__name__
+        if saved != kind:
             raise ValueError(f"the checkpoint's optimizer is {saved}, but this one is {kind}")
         layouts = [learner.layout] * dist.get_world_size()  # only this rank's part is used
         mine = deal(suited_to(self._recipe, placed(checkpoint, "cpu")), layouts)[dist.get_rank()]

@@ -78,10 +78,8 @@ def train(
         finer = replace(course, pauses=(*course.pauses, interval))
         for tally in loop.fit(learner, state, data, validation, finer):
             since += tally
-            if not (job.rank or reason) and (
-                reason := learner.compiled and learner.compiled.reason
-            ):
-                job.report(reason)
+            if not (job.rank or reason) and learner.compiled and learner.compiled.reason:
+                job.report(reason := learner.compiled.reason)
             if not state.step or state.steps % interval == 0:
                 epochs = state.epoch + state.tally.samples / len(data)
                 unsent.append(Sample(state.steps, epochs, since))

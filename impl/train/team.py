@@ -29,7 +29,7 @@ R = TypeVar("R")
 _SHARE_OF_CORES = 0.75
 
 
-class UnavailableError(Exception):
+class NoTeamError(Exception):
     """The work cannot go to the workers, though it might run in this process."""
 
 
@@ -73,7 +73,7 @@ class Team:
             self._dismiss()
             return size
         if any(each._leaf and each._leaf.hooks for each in task.kit.state.model.parameters()):
-            raise UnavailableError("a parameter has a hook, which its copies would lack")
+            raise NoTeamError("a parameter has a hook, which its copies would lack")
         if self._on_threads:
             return size
         from impl.distributed.launcher.pool import Pool  # loads Dask
@@ -89,7 +89,7 @@ class Team:
         except RankError:
             raise
         except (DistributedError, PackingError) as error:
-            raise UnavailableError(str(error)) from None
+            raise NoTeamError(str(error)) from None
 
     def run(self, size: int, task: Task[R]) -> R:
         """On the workers that were gathered."""
@@ -110,7 +110,7 @@ class Team:
                 task.function, args, size, timeout=timeout, supervisor=task.supervisor
             )[0]
         except (PackingError, UnsendableError) as error:
-            raise UnavailableError(str(error).splitlines()[0]) from None
+            raise NoTeamError(str(error).splitlines()[0]) from None
 
     def run_here(self, task: Task[R]) -> R:
         """As one rank, on the caller's own objects."""

@@ -24,7 +24,7 @@ from impl.distributed.spawning import check_connection
 from impl.files import held
 from impl.generator import own_stream
 from impl.optim.lr_scheduler import LRScheduler
-from impl.parallel.arguments import device_of, norm_limit, require_trainable, whole
+from impl.parallel.arguments import model_device, norm_limit, require_trainable, whole
 from impl.parallel.catalogue import recipe_for
 from impl.parallel.ddp import DDP
 from impl.parallel.learner import Recipe
@@ -39,7 +39,7 @@ from impl.train.loop import Course
 from impl.train.metrics import default_metrics, named_metrics
 from impl.train.monitor import Monitor
 from impl.train.state import TrainState
-from impl.train.team import Task, Team, UnavailableError
+from impl.train.team import NoTeamError, Task, Team
 
 R = TypeVar("R")
 Workers = int | Literal["auto"]
@@ -265,7 +265,7 @@ class Trainer:
                 if self._fit:
                     self.monitor._note(f"training from step {self.steps} with workers={size}")
                 return self._team.run(size, task)
-            except UnavailableError as cause:
+            except NoTeamError as cause:
                 if (fewest := self._fitting(1)) > 1:
                     raise DistributedError(
                         f"the strategy needs {fewest} workers, but {cause}"
@@ -321,7 +321,7 @@ class Trainer:
         if self._wanted != "auto":
             return self._wanted
         fed = batch_size and max(1, batch_size // _SAMPLES_PER_RANK)
-        limits = self._team.natural_size(self._threads, device_of(self.model)), fed, self._shards
+        limits = self._team.natural_size(self._threads, model_device(self.model)), fed, self._shards
         return self._fitting(min(filter(None, limits)))
 
     def _checked(self, workers: Any) -> Workers:
@@ -359,7 +359,7 @@ class Trainer:
             self._link,
             self._threads,
             self._compile,
-            device_of(self.model),
+            model_device(self.model),
         )
 
     def _warn(self, text: str, kind: type[Warning] = RuntimeWarning) -> None:

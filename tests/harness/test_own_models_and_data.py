@@ -205,6 +205,13 @@ def test_a_module_beside_the_model_file_outranks_one_in_the_current_folder(read,
     assert (code.load()(), len(code.sources)) == ((5, 4), 3)
 
 
+def test_a_module_may_have_the_name_of_a_folder_of_the_checkout(read, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])  # as an editable install has it
+    Path("experiments.py").write_text("N = 3")
+    Path("m.py").write_text("import experiments")
+    assert "experiments" in [each.module for each in UserCode.read(Path("m.py")).sources]
+
+
 def test_paths_start_from_the_experiment_file(read):
     Path("sub").mkdir()
     Path("sub/d.csv").write_text("0,1,2\n1,3,4\n0,5,6\n1,7,8\n0,9,9")

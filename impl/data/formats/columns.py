@@ -64,7 +64,6 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _delimiter(lines: list[str], file: Path) -> str:
-
     def rows_of_numbers(delimiter: str) -> int:
         rows = (_cells(line, delimiter) for line in lines)
         return sum(len(row) > 1 and any(map(is_number, row)) for row in rows)
