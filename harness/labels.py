@@ -13,14 +13,25 @@ def setting_names(cells: Sequence[Columns]) -> list[str]:
     return sorted(names, key=lambda name: settings.index(name.partition(".")[0]))
 
 
+def values_of(name: str, cells: Sequence[Columns]) -> list[Any]:
+    """Each one once, from the cells to which it applies."""
+    return [x for x in dict.fromkeys(_value(cell, name) for cell in cells) if x is not None]
+
+
 def varying(cells: Sequence[Columns]) -> list[str]:
     """The settings, apart from the framework, that take more than one value."""
     names = [name for name in setting_names(cells) if name != "framework"]
-    return [name for name in names if len({cell.get(name) for cell in cells} - {None}) > 1]
+    return [name for name in names if len(values_of(name, cells)) > 1]
 
 
 def label(cell: Columns, axes: Sequence[str]) -> str:
-    return " ".join(f"{name}={cell[name]}" for name in axes if cell.get(name) is not None)
+    values = {name: _value(cell, name) for name in axes}
+    return " ".join(f"{name}={value}" for name, value in values.items() if value is not None)
+
+
+def _value(cell: Columns, name: str) -> Any:
+    """Having no target is a value too, though its column stays one of numbers."""
+    return (cell.get(name) or "none") if name == "target_accuracy" else cell.get(name)
 
 
 def fixed_label(cells: Sequence[Columns]) -> str:
@@ -50,12 +61,12 @@ class Condenser:
         if cell["link"] == "emulated":
             link = f"emulated {cell['link.mbit_per_s']:g} Mbit/s {cell['link.latency_ms']:g} ms"
         return others | {
-            "strategy": strategy_of(cell, self._telling[cell["strategy"]]),
+            "strategy": _strategy_of(cell, self._telling[cell["strategy"]]),
             "link": link,
         }
 
 
-def strategy_of(cell: Columns, shown: Container[str]) -> str | None:
+def _strategy_of(cell: Columns, shown: Container[str]) -> str | None:
     """With those options. A user's class has all of them, since its defaults are unknown."""
     is_users = ".py:" in (name := cell["strategy"] or "")
     options = [

@@ -26,6 +26,7 @@ _WEIGHT_BYTES_AT_ONCE = 50 << 20  # times the steps
 _CANDIDATES = 16  # batches that the second retry chooses among
 _SAMPLES_PER_RANK = 8  # different ones, in such a batch
 WITHOUT_DROPOUT = "dropout was switched off for the check"
+WITHOUT_LINK = "checked without the link"
 ORACLE_ON_CPU = "torch ran on the CPU for the check"
 BY_DESIGN = "the strategy departs from torch by design"
 

@@ -10,7 +10,7 @@ from harness.building import build_strategy
 from harness.dependence import worker_dependence
 from harness.experiment.plan import Run
 from harness.experiment.settings import ModelFile, NoLink, Pipeline, Settings, Tensor
-from harness.parity import BY_DESIGN, Verdict, check_parity
+from harness.parity import BY_DESIGN, WITHOUT_LINK, Verdict, check_parity
 from harness.progress import Progress
 from harness.records import EpochRecord, RunRecord, summarise
 from harness.results.writing import ResultsWriter
@@ -106,7 +106,7 @@ class Sweep:
                 plain = settings.model_copy(update={"link": NoLink(name="none"), "timeline": None})
                 verdict = self._verdict_on(plain)
                 if plain.link != settings.link:  # which would make it take minutes
-                    verdict = replace(verdict, detail=f"{verdict.detail}; checked without the link")
+                    verdict = replace(verdict, detail=f"{verdict.detail}; {WITHOUT_LINK}")
             verdicts.append(verdict)
             _enter(record, verdict)
         for reference in references:

@@ -11,7 +11,7 @@ _EXAMPLE = "[{device: cpu, workers: 4}]"
 
 def check_exclusions(given: Located, axes: Mapping[str, Sequence[Located]]) -> None:
     """A value that the sweep does not have is a slip, and would leave out nothing."""
-    for rule in given.listed():
+    for rule in _rules(given):
         if not isinstance(rule.value, dict) or not rule.value:
             raise InputError(
                 rule.where, f"exclude cannot be {given.shown()}. Give a list such as {_EXAMPLE}."
@@ -28,8 +28,13 @@ def check_exclusions(given: Located, axes: Mapping[str, Sequence[Located]]) -> N
 def is_excluded(values: Mapping[str, Located], exclusions: Located) -> bool:
     return any(
         all(_is_same(value, values.get(key)) for key, value in rule.value.items())
-        for rule in exclusions.listed()
+        for rule in _rules(exclusions)
     )
+
+
+def _rules(given: Located) -> list[Located]:
+    """There are none when the last one is commented out."""
+    return [] if given.value is None else given.listed()
 
 
 def _is_same(one: Located, other: Located | None) -> bool:

@@ -3,13 +3,14 @@
 import json
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
+from ruamel.yaml.reader import ReaderError
 
 from harness.errors import InputError
 
@@ -26,6 +27,7 @@ _MERGE_TAG = "tag:yaml.org,2002:merge"
 class Located:
     value: Any  # a scalar, a list of Located, or a dict of Located by text
     where: str  # "file:line", or the flag; for a mapping's entry, where its key stands
+    written: str | None = None  # of a number or a flag
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
@@ -38,13 +40,17 @@ class Located:
         """One value may stand in place of a list."""
         return self.value if isinstance(self.value, list) else [self]
 
+    def as_written(self) -> "Located":
+        """For a name: `007` is not 7."""
+        return self if self.value is None else Located(self.written or self.value, self.where)
+
     def shown(self) -> str:
         """For a message of one line."""
         return "empty" if self.value is None else quoted(self.plain())
 
 
 def quoted(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
+    text = json.dumps(value, ensure_ascii=False).replace("\xa0", "\\u00a0")  # it looks like a space
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
@@ -67,8 +73,12 @@ def parse(content: bytes | str, place: Callable[[int], str]) -> Located:
             "Indent with spaces" if "'\\t'" in problem else "Check indents, colons and brackets"
         )
         raise InputError(place(mark.line + 1), f"not valid YAML: {problem}. {remedy}.") from None
-    except (YAMLError, AssertionError, ValueError):  # the last two: directives and escapes
-        raise InputError(place(1), "not readable as YAML. Save it as plain UTF-8 text.") from None
+    except (YAMLError, AssertionError, ValueError) as error:  # the last two: directives, escapes
+        before = content[: error.position if isinstance(error, ReaderError) else 0]
+        line = before.count("\n") if isinstance(before, str) else before.count(b"\n")
+        raise InputError(
+            place(line + 1), "not readable as YAML. Save it as plain UTF-8 text."
+        ) from None
 
 
 class _Converter:
@@ -89,7 +99,7 @@ class _Converter:
             return Located([self.convert(item, depth + 1) for item in node.value], where)
         if node.tag in _SCALAR_TAGS:
             try:
-                return Located(self._yaml.constructor.construct_object(node), where)
+                return Located(self._yaml.constructor.construct_object(node), where, node.value)
             except (ValueError, LookupError):
                 pass  # left as text, which the setting's own check will name
         return Located(node.value, where)
@@ -111,13 +121,14 @@ class _Converter:
         merged: dict[str, Located] = {}
         for key, value_node in node.value:
             self._count(key, depth)
-            where, value = self._where(key), self.convert(value_node, depth + 1).value
+            where = self._where(key)
+            entry = replace(self.convert(value_node, depth + 1), where=where)
             if not isinstance(key.value, str):
                 raise InputError(
                     where, "a key cannot be a list or a mapping. Give a setting's name."
                 )
             if key.tag == _MERGE_TAG:
-                for source in Located(value, where).listed():
+                for source in entry.listed():
                     if not isinstance(source.value, dict):
                         raise InputError(where, "<< merges mappings only. Give an alias of one.")
                     merged = source.value | merged
@@ -128,7 +139,7 @@ class _Converter:
                     "Keep one of them.",
                 )
             else:
-                own[key.value] = Located(value, where)
+                own[key.value] = entry
         return merged | own
 
     def _where(self, node: Node) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from harness.experiment.reading import Experiment
-from harness.experiment.settings import Settings
+from harness.experiment.settings import EmulatedLink, Settings
 
 
 @dataclass(frozen=True)
@@ -16,15 +16,18 @@ class Run:
 def plan(experiment: Experiment) -> list[tuple[Run, ...]]:
     """Groups of runs that differ only in what one framework has, and so are compared.
 
-    Torch runs in the middle of its group, and the order turns round with each repeat.
+    Torch runs in the middle of those that give a speed-up, and emulated links, which give none,
+    come last. The order turns round with each repeat.
     """
     groups: defaultdict[Settings, list[Settings]] = defaultdict(list)
     for cell in experiment.cells:
         groups[cell.reference()].append(cell)
     for members in groups.values():
-        ours = [cell for cell in members if cell.framework == "impl"]
-        theirs, half = [cell for cell in members if cell not in ours], (len(ours) + 1) // 2
-        members[:] = *ours[:half], *theirs, *ours[half:]
+        emulated = [cell for cell in members if isinstance(cell.link, EmulatedLink)]
+        theirs = [cell for cell in members if cell.framework == "torch"]
+        ours = [cell for cell in members if cell not in (*theirs, *emulated)]
+        half = (len(ours) + 1) // 2
+        members[:] = *ours[:half], *theirs, *ours[half:], *emulated
     return [
         tuple(Run(cell, repeat) for cell in (reversed(members) if repeat % 2 else members))
         for repeat in range(experiment.repeats)

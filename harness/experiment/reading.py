@@ -14,7 +14,7 @@ from harness.errors import InputError
 from harness.experiment.bundled import bundled_experiments
 from harness.experiment.exclusions import check_exclusions, is_excluded
 from harness.experiment.located import Located, parse, quoted
-from harness.experiment.settings import CHOICES, LIST_OPTIONS, Local, Overall, Settings, folded
+from harness.experiment.settings import CHOICES, LIST_OPTIONS, Local, Overall, Settings
 from harness.experiment.sources import Sources
 from harness.experiment.validation import refuse_unknown, validate, validate_settings
 from impl.data.labelled import LabelledData
@@ -70,6 +70,7 @@ def read_experiment(
     if exclusions is not in_file:  # whose values a flag may rightly have taken out of the sweep
         check_exclusions(exclusions, axes)
 
+    axes["name"] = [axes["name"][0].as_written()]
     overall = validate(
         Overall, {key: axes.pop(key)[0] for key in Overall.model_fields if key in axes}
     )
@@ -113,15 +114,13 @@ def _axes_of(source: Located) -> Axes:
         if isinstance(given.value, list) and key not in (*LIST_OPTIONS, *_NEVER_SWEPT):
             raise InputError(given.where, f"{key} cannot be a list here. Move it under sweep.")
         if key in swept:
-            raise InputError(
-                swept[key].where, f"{quoted(key)} is also set at {given.where}. Keep one of them."
-            )
+            raise _set_twice(key, swept[key], given)
+    for key, given in (fixed | swept).items():  # only a sweep may outrank a fixed mapping's option
         name, _, option = key.partition(".")
-        if name in fixed and isinstance(fixed[name].value, dict) and option in fixed[name].value:
-            first = fixed[name].value[option].where
-            raise InputError(
-                given.where, f"{quoted(key)} is also set at {first}. Keep one of them."
-            )
+        owner = (fixed | swept if key in fixed else swept).get(name)
+        for each in owner.listed() if owner else ():
+            if isinstance(each.value, dict) and option in each.value:
+                raise _set_twice(key, given, each.value[option])
     axes = {key: [given] for key, given in fixed.items()}
     for key, given in swept.items():
         if key in _NEVER_SWEPT:
@@ -132,6 +131,12 @@ def _axes_of(source: Located) -> Axes:
         if key in LIST_OPTIONS:
             _refuse_flat_list(key, given)
     return axes
+
+
+def _set_twice(key: str, second: Located, first: Located) -> InputError:
+    return InputError(
+        second.where, f"{quoted(key)} is also set at {first.where}. Keep one of them."
+    )
 
 
 def _refuse_flat_list(key: str, swept: Located) -> None:
@@ -154,15 +159,21 @@ def _override(axes: Axes, override: str) -> None:
     is_axis = isinstance(given.value, list) and key not in (*LIST_OPTIONS, "exclude")
     if key.startswith("sweep.") or is_axis:
         entry = {"sweep": Located(entry, where)}
-    if key in CHOICES and isinstance(given.value, dict):
-        for option in given.value:  # or the file's `optimizer.lr` would outrank it
-            axes.pop(f"{key}.{option}", None)
-    is_off = key == "link" and folded(given.value) in ("none", None)
-    if is_off or key in ("strategy", "strategy.outer"):  # the file's options would not suit it
-        for option in [each for each in axes if each.startswith(f"{key}.")]:
-            if not axes[option][0].where.startswith("--"):
-                del axes[option]
+    name = key.removeprefix("sweep.")
+    for other in [each for each in axes if each.startswith(f"{name}.")]:
+        option, is_flag = other.removeprefix(f"{name}."), axes[other][0].where.startswith("--")
+        for choice in (each.plain() for each in given.listed()):
+            is_replaced = isinstance(choice, dict) and option in choice
+            if is_replaced or not (is_flag or _has_option(name, choice, option)):
+                axes.pop(other, None)
     axes.update(_axes_of(Located(entry, where)))
+
+
+def _has_option(setting: str, choice: object, option: str) -> bool:
+    """Whether the file's option suits a flag's choice. Those of a strategy are its own."""
+    name = choice.get("name", "emulated") if isinstance(choice, dict) else choice
+    kind = CHOICES.get(setting, {}).get(str(name).lower())
+    return setting != "strategy" and kind is not None and option in kind.model_fields
 
 
 def _mapping(given: Located, what: str, example: str) -> dict[str, Located]:

@@ -19,6 +19,11 @@ def _refuse_bool(value: Any) -> Any:
     return value
 
 
+def _with_exponent(value: Any) -> Any:
+    """`'1e3'` means what `1e3` does."""
+    return float(value) if isinstance(value, str) and "e" in value.lower() else _refuse_bool(value)
+
+
 def _steps_for_true(value: Any) -> Any:
     word = str(value).lower()
     if word in ("true", "yes", "on"):
@@ -35,7 +40,7 @@ def folded(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
-Whole = Annotated[int, BeforeValidator(_refuse_bool), Field(lt=2**63)]
+Whole = Annotated[int, BeforeValidator(_with_exponent), Field(lt=2**63)]
 Real = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
 Count = Annotated[Whole, Field(ge=1, description="a whole number, 1 or more")]
 Width = Annotated[

@@ -44,11 +44,11 @@ class Sources:
 
     def dataset(self, given: Located) -> str:
         """The name under which `datasets` has it."""
-        if isinstance(given.value, dict | list | bool | None) or not str(given.value).strip():
+        if isinstance(given.value, dict | list | None) or not given.value.strip():
             raise InputError(
                 given.where, f"dataset cannot be {given.shown()}. Give mnist or a path."
             )
-        name = "mnist" if folded(given.value) == "mnist" else str(given.value)
+        name = "mnist" if folded(given.value) == "mnist" else given.value
         if name not in self.datasets:
             try:
                 loaded = load_mnist() if name == "mnist" else read(self._path(name, given))

@@ -64,7 +64,7 @@ def validate_settings(values: Mapping[str, Located], sources: Sources) -> Settin
     if isinstance(settings.algorithm, AlgorithmFile):
         sources.try_algorithm(settings.algorithm, settings.workers, algorithm.where)
 
-    dataset = sources.dataset(values["dataset"])
+    dataset = sources.dataset(values["dataset"].as_written())
     available = len(sources.datasets[dataset].train.labels)
     if settings.train_samples > available:
         raise InputError(

@@ -1,6 +1,7 @@
 """What a sweep found, in a few sentences: who was faster, by how much, and whether that counts."""
 
 import math
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import pandas as pd
 from harness import parity
 from harness.labels import counted
 from harness.report.comparison import Cell, Comparison, Folder, Series
+from harness.report.table import number_text
 
 
 class Finding(NamedTuple):
@@ -32,12 +34,16 @@ class _Pair(NamedTuple):
         return float(self.ratios.median())
 
     @property
+    def winner(self) -> str:
+        """As the ratio is printed."""
+        ratio = round(self.speed_up, 2)
+        return "neither" if ratio == 1 else "impl" if ratio > 1 else "torch"
+
+    @property
     def place(self) -> str:
         """Its settings, always with the transport."""
-        settings = self.cell.name_of(self.ours).removeprefix("impl").strip()
-        if (used := self.ours.distinct("transport_used")) != "none":
-            settings += f" over {used}" * (f"transport={used}" not in settings)
-        return settings.strip() or "one worker"
+        name = self.cell.name_of(self.ours) + self.ours.over_transport
+        return name.removeprefix("impl").strip() or "one worker"
 
 
 # Each kind of pair has its own sentence, so that none of these flatters the first.
@@ -89,20 +95,29 @@ def _kind(pair: _Pair) -> str:
 def _who_was_faster(pairs: list[_Pair]) -> str:
     ranked = sorted(pairs, key=lambda pair: pair.speed_up)
     worst, best = ranked[0], ranked[-1]
+    wins = Counter(pair.winner for pair in pairs)
     if len(pairs) == 1:
-        winner, loser = ("impl", "torch") if best.speed_up >= 1 else ("torch", "impl")
-        factor = max(best.speed_up, 1 / best.speed_up)
-        return f"{winner} was {factor:.2f}x as fast as {loser} per epoch ({best.place})."
-    wins, count = sum(pair.speed_up >= 1 for pair in pairs), len(pairs)
-    if 0 < wins < count:
-        score = f"impl was faster in {wins} of {count} comparisons, and torch in {count - wins}"
+        if best.winner == "neither":
+            return f"impl and torch were equally fast per epoch ({best.place})."
+        loser = "torch" if best.winner == "impl" else "impl"
+        factor = _times(max(best.speed_up, 1 / best.speed_up))
+        return f"{best.winner} was {factor} as fast as {loser} per epoch ({best.place})."
+    if wins["neither"] == len(pairs):
+        score = "impl and torch were equally fast"
+    elif len(wins) == 1:
+        score = f"{best.winner} was faster in {_all(len(pairs), 'comparison')}"
     else:
-        score = f"{'impl' if wins else 'torch'} was faster in {_all(count, 'comparison')}"
-    median = pd.Series([pair.speed_up for pair in pairs]).median()
+        score = f"impl was faster in {wins['impl']} of {len(pairs)} comparisons"
+        score += "".join(f", and {x} in {wins[x]}" for x in ("torch", "neither") if wins[x])
+    median = statistics.median(pair.speed_up for pair in pairs)
     return (
-        f"{score}. Per epoch, impl was a median of {median:.2f}x as fast as torch, from "
-        f"{worst.speed_up:.2f}x ({worst.place}) to {best.speed_up:.2f}x ({best.place})."
+        f"{score}. Per epoch, impl was a median of {_times(median)} as fast as torch, from "
+        f"{_times(worst.speed_up)} ({worst.place}) to {_times(best.speed_up)} ({best.place})."
     )
+
+
+def _times(ratio: float) -> str:
+    return f"{number_text(ratio, '.2f')}x"
 
 
 def _all(count: int, noun: str) -> str:
@@ -113,11 +128,11 @@ def _spread(pairs: list[_Pair]) -> str:
     if not (repeated := [pair for pair in pairs if len(pair.ratios) > 1]):
         return "Each pair was timed once, so the spread is unknown. --set repeats=3 measures it."
     widest = max(repeated, key=lambda pair: pair.ratios.max() / pair.ratios.min())
-    low, high, count = widest.ratios.min(), widest.ratios.max(), len(widest.ratios)
-    text = f"Over its {count} pairs of runs, the speed-up ranged from {low:.2f}x to {high:.2f}x."
+    low, high, count = _times(widest.ratios.min()), _times(widest.ratios.max()), len(widest.ratios)
+    text = f"Over its {count} pairs of runs, the speed-up ranged from {low} to {high}."
     if len(pairs) > 1:
         text = (
-            f"The least steady speed-up ranged from {low:.2f}x to {high:.2f}x over its {count} "
+            f"The least steady speed-up ranged from {low} to {high} over its {count} "
             f"pairs of runs ({widest.place})."
         )
     if unclear := sum(pair.ratios.min() < 1 < pair.ratios.max() for pair in repeated):
@@ -140,16 +155,16 @@ def _extremes(opening: str, cells: list[Cell]) -> Iterator[Finding]:
         for each in cell.series
         if not each.finished.empty
     )
-    if len(times) == 1:
-        yield Finding(f"{opening} epoch took {times[0][0]:.3f} s ({times[0][1]}).")
-    elif times:
-        shortest, longest = (f"{seconds:.3f} s ({name})" for seconds, name in (times[0], times[-1]))
-        yield Finding(f"{opening} epoch took from {shortest} to {longest}.")
+    texts = [f"{number_text(seconds, '.3f')} s ({name})" for seconds, name in times]
+    if len(texts) == 1:
+        yield Finding(f"{opening} epoch took {texts[0]}.")
+    elif texts:
+        yield Finding(f"{opening} epoch took from {texts[0]} to {texts[-1]}.")
 
 
 def _on_the_slowest_link(emulated: list[Cell]) -> Iterator[Finding]:
     if emulated:
-        link = min(emulated, key=lambda cell: cell.bandwidth).settings["link"]
+        link = min(emulated, key=lambda cell: (cell.bandwidth, -cell.latency)).settings["link"]
         opening = (
             "Emulated links give no speed-up, since torch's is never slowed. On the slowest, an"
         )
@@ -157,13 +172,16 @@ def _on_the_slowest_link(emulated: list[Cell]) -> Iterator[Finding]:
 
 
 def _parity(ours: list[Series]) -> Iterator[Finding]:
-    unique = {tuple(series.runs["run_id"]): series for series in ours}.values()
-    counts = Counter(series.parity for series in unique)
+    """Series that differ only in link or timeline share one check."""
+    checks = defaultdict(set)
+    for series in ours:
+        checks[series.apart_from("link", "timeline")].add(series.parity)
+    counts = Counter(min(each, key=("fail", "pass", "unchecked").index) for each in checks.values())
     if not (checked := counts["pass"] + counts["fail"]):
         if ours:
             yield Finding("Parity with torch was not checked.")
         return
-    worst = pd.concat(series.runs["parity_error"] for series in unique).max()
+    worst = pd.concat(series.runs["parity_error"] for series in ours).max()
     if counts["fail"]:
         text = f"Parity failed in {counts['fail']} of the {counted(checked, 'setting')} checked."
     else:

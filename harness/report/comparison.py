@@ -3,14 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from harness.experiment.settings import OURS_ONLY, THEIRS_ONLY
-from harness.labels import Condenser, label, setting_names, varying
+from harness.labels import Columns, Condenser, label, setting_names, varying
 from harness.parity import BY_DESIGN
 from harness.results.reading import Results
 
@@ -60,6 +60,16 @@ class Series:
     @property
     def shares_gpus(self) -> bool:
         return bool(self.runs["gpus"].lt(self.settings["workers"]).any())
+
+    @property
+    def over_transport(self) -> str:
+        """Such as " over shm", unless its name says so or nothing was sent."""
+        used = self.distinct("transport_used")
+        return "" if used in ("", "none") or f"transport={used}" in self.name else f" over {used}"
+
+    def apart_from(self, *names: str) -> frozenset[tuple[str, Any]]:
+        """Its other settings, as a key."""
+        return frozenset(each for each in self.settings.items() if each[0] not in names)
 
     def distinct(self, column: str) -> str:
         return ", ".join(self.runs[column].dropna().unique())
@@ -125,6 +135,13 @@ class Cell:
     def name_of(self, series: Series) -> str:
         return f"{series.name} {self.label}".strip()
 
+    def trouble(self, ours: Series | None) -> str:
+        """Which runs of a pair did not finish. It names no side if both fared alike."""
+        troubles = {x.settings["framework"]: x.trouble for x in (ours, self.reference) if x}
+        if len(alike := set(troubles.values())) == 1:
+            return alike.pop()
+        return ", ".join(f"{side}: {trouble}" for side, trouble in troubles.items() if trouble)
+
     def speed_ups(self, ours: Series) -> "pd.Series[float]":
         return ours.speed_ups(self.reference) if self.reference else pd.Series(dtype=float)
 
@@ -137,7 +154,7 @@ class Cell:
 class Folder(NamedTuple):
     name: str  # empty if it is the only one
     results: Results
-    cells: list[Cell]
+    cells: list[Cell]  # labelled without the folder
     peculiar: str  # the settings in which it differs from the other folders
 
 
@@ -158,35 +175,60 @@ class Comparison:
 
 
 def compare(*sweeps: Results) -> Comparison:
+    """The axes are those of the plans, so a sweep that was cut short says which runs it has."""
     named = dict(zip(_folder_names(sweeps), sweeps, strict=True))
-    every = [settings for sweep in sweeps for settings in sweep.settings]
+    every = [settings for sweep in sweeps for settings in sweep.manifest.settings]
     condensed = Condenser(every)
     names = [x for x in setting_names(list(map(condensed, every))) if x != "seed"]
-    rows = {
-        folder: [
-            {name: each.get(name) for name in names} | {"folder": folder}
-            for each in map(condensed, sweep.settings)
+
+    def rows_of(folder: str, cells: Sequence[Columns]) -> list[Row]:
+        return [
+            {x: row.get(x) for x in names} | {"folder": folder} for row in map(condensed, cells)
         ]
-        for folder, sweep in named.items()
-    }
+
+    plans = {name: rows_of(name, sweep.manifest.settings) for name, sweep in named.items()}
+    planned = [row for rows in plans.values() for row in rows]
     # What differs only from folder to folder is no axis: the folder's name stands for it.
-    within = {name for each in rows.values() for name in varying(each)}
-    across = varying([row for each in rows.values() for row in each])
-    swept = [name for name in across if name in within or name == "folder"]
+    within = {name for rows in plans.values() for name in varying(rows)}
+    if any(row["link"] != "none" for row in planned):  # which is named wherever it counts
+        within.add("link")
+    swept = [name for name in names if name in within]
     our_axes = [name for name in swept if not _is_shared(name)]
     axes = [name for name in swept if _is_shared(name)]
+    peculiar = [name for name in varying(planned) if name not in (*swept, "folder")]
 
-    folders, alike = [], defaultdict(list)
+    folders = []
     for name, sweep in named.items():
-        cells = list(_cells(sweep, rows[name], axes, our_axes))
-        own = {key: x for row in rows[name] for key, x in row.items() if x is not None}
-        folders.append(
-            Folder(name, sweep, cells, label(own, [x for x in across if x not in swept]))
-        )
-        for cell in cells:  # the same cell of each folder comes next
-            alike[label(cell.settings, [x for x in axes if x != "folder"])].append(cell)
-    in_order = [cell for each in alike.values() for cell in each]
-    return Comparison(folders, axes, [x for x in our_axes if x != "transport"], in_order)
+        cells = list(_cells(sweep, rows_of(name, sweep.settings), axes, our_axes))
+        own = {key: x for row in plans[name] for key, x in row.items() if x is not None}
+        folders.append(Folder(name, sweep, cells, label(own, peculiar)))
+    axes += ["folder"] * (len(folders) > 1)
+    cells = [replace(x, label=label(x.settings, axes)) for each in folders for x in each.cells]
+    orders = {axis: list(dict.fromkeys(x.settings[axis] for x in cells)) for axis in axes}
+    cells.sort(key=lambda cell: [orders[axis].index(cell.settings[axis]) for axis in axes])
+    return Comparison(folders, axes, [x for x in our_axes if x != "transport"], cells)
+
+
+def without_links(cells: Sequence[Cell], axes: list[str]) -> list[Cell]:
+    """A link changes only times and rounding. So for other figures, one run stands for all links.
+
+    That is one that finished, and on the real link if there is one.
+    """
+    others, groups = [axis for axis in axes if axis != "link"], defaultdict(list)
+    for cell in cells:
+        groups[label(cell.settings, others)].append(cell)
+    merged = []
+    for name, group in groups.items():
+        by_name = defaultdict(list)
+        for series in (series for cell in group for series in cell.series):
+            by_name[series.name].append(series)
+        best = {
+            key: max(twins, key=lambda x: (len(x.finished), x.settings["link"] == "none"))
+            for key, twins in by_name.items()
+        }
+        reference = best.pop("torch", None)
+        merged.append(Cell(group[0].settings, name, list(best.values()), reference))
+    return merged
 
 
 def _folder_names(sweeps: Sequence[Results]) -> list[str]:

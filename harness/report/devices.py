@@ -43,20 +43,16 @@ def _ladders(comparison: Comparison) -> Iterator[Ladder]:
     """Of the series that finished. Times on an emulated link make no ratio."""
     cells = [cell for cell in comparison.cells if not cell.is_emulated]
     finished = [each for cell in cells for each in cell.series if not each.finished.empty]
-    alone = {_apart_from(x, *_STEP, *_IDLE_ALONE): x for x in finished if _is_cpu_alone(x)}
+    alone = {x.apart_from(*_STEP, *_IDLE_ALONE): x for x in finished if _is_cpu_alone(x)}
     ladders: defaultdict[Any, dict[tuple[str, int], Series]] = defaultdict(dict)
     for series in sorted(finished, key=lambda each: each.settings["framework"]):
         step = series.settings["device"], series.settings["workers"]
-        ladders[_apart_from(series, *_STEP)][step] = series
+        ladders[series.apart_from(*_STEP)][step] = series
     for steps in ladders.values():
         if (top := steps[max(steps)]).settings["device"] == "cuda":
-            if first := alone.get(_apart_from(top, *_STEP, *_IDLE_ALONE)):
+            if first := alone.get(top.apart_from(*_STEP, *_IDLE_ALONE)):
                 steps.setdefault(("cpu", 1), first)
             yield [steps[each] for each in sorted(steps)]
-
-
-def _apart_from(series: Series, *names: str) -> frozenset[tuple[str, Any]]:
-    return frozenset(each for each in series.settings.items() if each[0] not in names)
 
 
 def _is_cpu_alone(series: Series) -> bool:

@@ -82,7 +82,7 @@ MEASURED = {
 
 DERIVED = {
     "folder": "The results folder that the row comes from",
-    "speed-up": "Torch's epoch s over impl's, for neighbouring runs of one seed. Above 1, impl is "
+    "speed-up": "Torch's epoch s over impl's, for runs of one seed and repeat. Above 1, impl is "
     "faster",
     "step": "The device and the number of workers",
     "over the step before": "The row above's epoch s over this row's",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from harness import parity
-from harness.labels import counted, fixed_label, varying
+from harness.labels import counted, fixed_label, values_of, varying
 from harness.report.comparison import Comparison, Folder
 from harness.results.reading import Hardware, Manifest
 
@@ -34,8 +34,8 @@ def method(comparison: Comparison) -> Iterator[str]:
     if has_ours and has_theirs:
         yield (
             "Both frameworks start from the same weights and see the same batches, with the same "
-            "thread and allocator settings. Runs that give a speed-up ran one after the other, in "
-            "an order that turns round with each repeat."
+            "thread and allocator settings. Runs that give a speed-up ran in one group, with "
+            "torch in the middle, in an order that turns round with each repeat."
         )
         yield (
             f"Parity compares the loss, every gradient and every update over {parity.STEPS} steps, "
@@ -52,8 +52,7 @@ def method(comparison: Comparison) -> Iterator[str]:
 def setup_of(folder: Folder) -> Setup:
     manifest = folder.results.manifest
     swept = {
-        name: dict.fromkeys(str(x[name]) for x in manifest.settings if x.get(name) is not None)
-        for name in varying(manifest.settings)
+        name: map(str, values_of(name, manifest.settings)) for name in varying(manifest.settings)
     }
     facts = {
         "Started": manifest.started,

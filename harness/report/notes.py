@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from harness.labels import counted
-from harness.parity import BY_DESIGN, ORACLE_ON_CPU, WITHOUT_DROPOUT
+from harness.parity import BY_DESIGN, ORACLE_ON_CPU, WITHOUT_DROPOUT, WITHOUT_LINK
 from harness.report.comparison import Cell, Comparison
 from harness.results.reading import Results
 
@@ -23,20 +23,16 @@ def notes_on(comparison: Comparison) -> Iterator[str]:
 
 def problems_in(comparison: Comparison) -> list[str]:
     """Runs that did not finish, and parity that did not pass."""
-    problems = (
-        problem
-        for folder in comparison.folders
-        for has_both in [folder.results.runs["framework"].nunique() > 1]
-        for cell in folder.cells
-        for problem in _problems(cell, has_both)
-    )
-    return list(dict.fromkeys(problems))
+    return list(dict.fromkeys(problem for cell in comparison.cells for problem in _problems(cell)))
 
 
 def _on_timing(comparison: Comparison) -> Iterator[str]:
     cells = comparison.cells
     if (most := max(len(series.runs) for cell in cells for series in cell.series)) > 1:
-        yield f"Figures are medians of up to {most} seeds and repeats. Ranges are in brackets."
+        yield (
+            f"Figures are medians of up to {most} seeds and repeats. Speed-up and accuracy have "
+            "their range in brackets."
+        )
     if len(comparison.folders) > 1:
         yield (
             "A speed-up is always within one folder. Between folders, times also differ by the "
@@ -77,6 +73,8 @@ def _on_computation(comparison: Comparison) -> Iterator[str]:
             yield f"Parity of {name} is unchecked, since {detail}."
     if any(WITHOUT_DROPOUT in str(detail) for detail in runs["parity_detail"]):
         yield f"Parity: {WITHOUT_DROPOUT}. The timed runs have it, with different masks."
+    if any(WITHOUT_LINK in str(detail) for detail in runs["parity_detail"]):
+        yield f"Parity of a run on an emulated link was {WITHOUT_LINK}."
     if causes := sorted(set(runs["depends_on_workers"].dropna())):
         yield f"^ The result depends on the worker count, through {'; '.join(causes)}."
 
@@ -110,7 +108,8 @@ def _on_the_sweep(results: Results) -> Iterator[str]:
             yield f"Data set {name}: {data.description}"
 
 
-def _problems(cell: Cell, has_both: bool) -> Iterator[str]:
+def _problems(cell: Cell) -> Iterator[str]:
+    has_both = cell.series[0].results.runs["framework"].nunique() > 1
     for series in cell.series:
         if series.is_skipped and cell.settings["device"] == "cuda":  # which has its note
             continue

@@ -21,6 +21,12 @@ def setting_text(value: object) -> str:
     return MISSING if value is None or value == "" else str(value)
 
 
+def number_text(value: float, form: str) -> str:
+    """With two significant digits at least."""
+    text = format(value, form)
+    return f"{value:#.2g}" if 0 < value < 1 and len(text.lstrip("0.")) < 2 else text
+
+
 def median_text(values: "pd.Series[float]", form: str) -> str:
     """An endless value is a missed target."""
     if values.empty:
@@ -29,15 +35,17 @@ def median_text(values: "pd.Series[float]", form: str) -> str:
     if missed == len(values):
         return "missed"
     misses = f"{missed} of {len(values)} missed"
-    return f"{median:{form}}" + f" ({misses})" * bool(missed) if median < math.inf else misses
+    if median == math.inf:
+        return misses
+    return number_text(median, form) + f" ({misses})" * bool(missed)
 
 
 def range_text(values: "pd.Series[float]", form: str, unit: str = "") -> str:
     """The median, with the range if they differ."""
     if values.empty:
         return MISSING
-    low, high = f"{values.min():{form}}", f"{values.max():{form}}"
-    return f"{values.median():{form}}{unit}" + f" ({low}-{high})" * (low != high)
+    low, median, high = (number_text(x, form) for x in values.quantile([0, 0.5, 1]))
+    return median + unit + f" ({low}-{high})" * (low != high)
 
 
 def ratio_text(ratios: "pd.Series[float]") -> str:

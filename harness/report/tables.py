@@ -32,18 +32,13 @@ _COSTS: Figures = {
 
 
 def comparison_table(comparison: Comparison) -> Table:
-    rows = [
-        [
-            *keys,
-            _speed_up(cell, ours) + "*" * cell.oversubscribed,
-            (ours or cell.series[0]).parity,
-            *_paired(cell, ours, _MAIN),
-            *[_median("sent_mb_per_epoch", ".1f")(ours) if ours else MISSING]
-            * comparison.has_strategies,
-        ]
-        for keys, cell, ours in _rows(comparison)
-    ]
-    keys = _key_headings(comparison)
+    keys, rows = _key_headings(comparison), []
+    for names, cell, ours in _rows(comparison):
+        speed_up = _speed_up(cell, ours) + "*" * cell.oversubscribed
+        row = [*names, speed_up, (ours or cell.series[0]).parity, *_paired(cell, ours, _MAIN)]
+        if comparison.has_strategies:
+            row.append(median_text(ours.values("sent_mb_per_epoch"), ".1f") if ours else MISSING)
+        rows.append(row)
     headings = [*keys, "speed-up", "parity", *_MAIN, *["sent MB"] * comparison.has_strategies]
     return Table("Comparison", headings, len(keys), rows, list(notes_on(comparison)))
 
@@ -54,7 +49,7 @@ def cost_table(comparison: Comparison) -> Table:
     rows = [
         [
             *keys,
-            (_trouble(cell, ours) or "ok") + "*" * cell.oversubscribed,
+            (cell.trouble(ours) or "ok") + "*" * cell.oversubscribed,
             *_paired(cell, ours, figures),
         ]
         for keys, cell, ours in _rows(comparison)
@@ -108,16 +103,8 @@ def _paired(cell: Cell, ours: Series | None, figures: Figures) -> Iterator[str]:
         yield pair + "^" * (heading == "accuracy %" and cell.depends_on_workers)
 
 
-def _trouble(cell: Cell, ours: Series | None) -> str:
-    """Which runs of the row did not finish. It names no side if both fared alike."""
-    troubles = {x.settings["framework"]: x.trouble for x in (ours, cell.reference) if x}
-    if len(alike := set(troubles.values())) == 1:
-        return alike.pop()
-    return ", ".join(f"{side}: {trouble}" for side, trouble in troubles.items() if trouble)
-
-
 def _speed_up(cell: Cell, ours: Series | None) -> str:
-    trouble = _trouble(cell, ours)
+    trouble = cell.trouble(ours)
     if ours and not (ratios := cell.speed_ups(ours)).empty:
         return ", ".join(filter(None, (ratio_text(ratios), trouble)))
     return trouble or ("emulated" if cell.is_emulated else MISSING)

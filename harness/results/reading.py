@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Self, get_args, get_type_hints
 
 import pandas as pd
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, model_validator
 
 from harness.errors import InputError
 from harness.experiment.settings import UNSET, Settings
@@ -15,6 +15,7 @@ from harness.results.folder import MANIFEST, holds_results
 from harness.results.tables import read_table, require
 
 FORMAT_VERSION = 1
+_SIZES = TypeAdapter(list[Annotated[float, Field(ge=0, lt=2**63)]])
 _TEXT_SETTINGS = ("framework", "dataset", "device", "transport", "strategy", *UNSET)
 
 
@@ -90,8 +91,10 @@ def read_results(folder: Path) -> Results:
     require(path, ids, ids.isin(manifest.runs) & ~ids.duplicated(), f"a further run of {MANIFEST}")
     for name, words in (("status", get_args(Status)), ("parity", get_args(Outcome))):
         require(path, runs[name], runs[name].isin(words), " or ".join(words))
-    seconds = runs["epoch_time_s"]
-    require(path, seconds, seconds.gt(0) | runs["status"].ne("ok"), "a time")
+    finished, peaks = runs[runs["status"] == "ok"], runs["peak_rss_mb_by_rank"].dropna()
+    require(path, finished["epoch_time_s"], finished["epoch_time_s"].gt(0), "a time")
+    require(path, finished["test_accuracy"], finished["test_accuracy"].le(1), "from 0 to 1")
+    require(path, peaks, peaks.map(_is_list_of_sizes).astype(bool), "a list of numbers")
     if runs.empty:
         raise InputError(str(path), "it has no run. Run the experiment first.")
     epochs = read_table(folder / "epochs.csv", ["run_id"], _columns_by_kind(EpochRecord)[1])
@@ -116,6 +119,13 @@ def _read_manifest(folder: Path) -> Manifest:
         raise InputError(
             str(path), f"damaged {place}: {error['msg']}. Restore it, or run the experiment again."
         ) from None
+
+
+def _is_list_of_sizes(text: str) -> bool:
+    try:
+        return bool(_SIZES.validate_json(text, strict=True))
+    except ValidationError:
+        return False
 
 
 def _link_options(manifest: Manifest) -> set[str]:

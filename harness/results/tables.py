@@ -15,7 +15,8 @@ from impl.files import write_atomically
 
 # An apostrophe goes before what would start a formula, and before what only looks so guarded.
 _FORMULA = r"'*[=+\-@\t\n]"
-REMEDY = "Restore the file, or run the experiment again, which rewrites it from runs/."
+_MAY_OVERFLOW = ("train_loss", "parity_error")
+_REMEDY = "Restore the file, or run the experiment again, which rewrites it from runs/."
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
@@ -38,6 +39,9 @@ def read_table(
 ) -> pd.DataFrame:
     """It must have those columns, and may have others."""
     try:
+        with path.open("rb") as file:
+            if b"," not in (heading := file.readline()) and b";" in heading:
+                raise InputError(f"{path}:1", "semicolons part its columns. Save it with commas.")
         with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):
             table = pd.read_csv(
                 path,
@@ -47,18 +51,19 @@ def read_table(
                 na_values=["", "nan"],
             )
     except OSError as error:
-        raise InputError(str(path), f"{error.strerror}. {REMEDY}") from None
+        raise InputError(str(path), f"{error.strerror}. {_REMEDY}") from None
     except (ValueError, pd.errors.ParserWarning) as error:
         problem = " ".join(str(error).split()).rstrip(".")
-        raise InputError(str(path), f"not CSV in UTF-8: {problem}. {REMEDY}") from None
+        raise InputError(str(path), f"not CSV in UTF-8: {problem}. {_REMEDY}") from None
     if missing := [name for name in (*texts, *numbers, *flags) if name not in table]:
         raise InputError(
-            f"{path}:1", f'no column "{missing[0]}" among those between commas. {REMEDY}'
+            f"{path}:1", f'no column "{missing[0]}" among those between commas. {_REMEDY}'
         )
     table = table.dropna(how="all")
     for name in numbers:
         values = pd.to_numeric(table[name], errors="coerce")
-        require(path, table[name], values.notna() | table[name].isna(), "a number")
+        is_number = values.notna() if name in _MAY_OVERFLOW else values.between(0, 2**63)
+        require(path, table[name], is_number | table[name].isna(), "a number")
         table[name] = values
     for name in flags:
         table[name] = table[name].map(
@@ -73,4 +78,4 @@ def require(path: Path, column: "pd.Series[Any]", is_good: "pd.Series[bool]", wh
     for row, value in column[~is_good].items():
         shown = "empty" if pd.isna(value) else repr(str(value)[:40])
         where = f"{path}, row {int(str(row)) + 2}"
-        raise InputError(where, f"{column.name} is {shown}, which is not {what}. {REMEDY}")
+        raise InputError(where, f"{column.name} is {shown}, which is not {what}. {_REMEDY}")

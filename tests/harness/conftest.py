@@ -80,4 +80,5 @@ def epochs_of(record):
     if record.status != "ok":
         return []
     scores = enumerate([record.test_accuracy - 0.1, record.test_accuracy], 1)
-    return [EpochRecord(n, 1 - score, score, record.epoch_time_s, 2.0) for n, score in scores]
+    seconds, sent = record.epoch_time_s, record.sent_mb_per_epoch
+    return [EpochRecord(n, 1 - score, score, seconds, 2.0, sent_mb=sent) for n, score in scores]

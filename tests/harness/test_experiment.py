@@ -47,6 +47,10 @@ def test_other_spellings_mean_the_same(read, variant):
         ("sweep: {seed: [1, 2]}\nexclude: {seed: '2'}", "seed: 1"),
         ("timeline: 'yes'\ncompile: off", "timeline: true\ncompile: false"),
         ("target_accuracy: None", "seed: 0"),
+        ("seed: 1\nexclude:\n# - {seed: 1}", "seed: 1"),
+        ("train_samples: '1e3'", "train_samples: 1000"),
+        ("name: 007", "name: '007'"),
+        ("name: 1.10", "name: '1.10'"),
         ("seed: &n 2\nworkers: *n", "seed: 2\nworkers: 2"),
     ],
 )
@@ -105,6 +109,10 @@ BAD_FILES = {
     "seed: 1\nsweep:\n  seed: [2]": '3: "seed" is also set at sweep.yaml:1. Keep one',
     "seed: 1\nepochs: three": '2: epochs cannot be "three". Give a whole number, 1 or more.',
     "optimizer: {name: sgd, lr: 1}\noptimizer.lr: 2": '2: "optimizer.lr" is also set at',
+    "optimizer.lr: 2\nsweep: {optimizer: [{name: sgd, lr: 1}]}": '1: "optimizer.lr" is also set',
+    "sweep:\n  optimizer: [{name: sgd, lr: 1}]\n  optimizer.lr: [2]": '3: "optimizer.lr" is also',
+    "epochs\xa0: 1": '1: unknown setting "epochs\\u00a0". Did you mean "epochs"?',
+    "dataset: 010": '1: "010" does not exist.',
     "optimizer.name: adam": '1: optimizer.name cannot be set alone. Set or sweep "optimizer".',
     "sweep:\n  sweep: {seed: [1]}": "2: sweep cannot be swept.",
     "optimizer: {name: sgd, lr: [1]}": "1: optimizer.lr cannot be [1]. Give a number, 0 or more,",
@@ -145,6 +153,7 @@ BAD_FILES = {
     "seed: 1\nepochs: " + "[" * 30: "2: nested more than 20 deep",
     "sweep: {workers: [1, 1024]}": "1: workers cannot be 1024. Give a whole number, 1 to",
     "\x00": "1: not readable as YAML",
+    b"seed: 1\n# caf\xe9\n": "2: not readable as YAML. Save it as plain UTF-8",
 }
 
 
@@ -186,6 +195,22 @@ def test_set_outranks_a_swept_option(read):
 
 
 @pytest.mark.parametrize(
+    ("content", "override", "clean"),
+    [
+        ("model.hidden: [8]", "model=cnn", "model: cnn"),
+        (
+            "optimizer.lr: 2\noptimizer.momentum: 0",
+            "optimizer=adam",
+            "optimizer: {name: adam, lr: 2}",
+        ),
+        ("link.mbit_per_s: 5", "link=none", "seed: 0"),
+    ],
+)
+def test_a_set_choice_keeps_only_the_options_that_it_has(read, content, override, clean):
+    assert read(content, override) == read(clean)
+
+
+@pytest.mark.parametrize(
     ("override", "message"),
     [("epochs", "KEY=VALUE"), ("epoch=1", 'mean "epochs"'), ("seed=-1", "seed cannot be -1")],
 )
@@ -200,3 +225,9 @@ def test_the_reference_runs_once_between_its_partners_and_the_order_turns(read):
     assert names == [["shm", "torch", "dask"]] * 2 + [["dask", "torch", "shm"]] * 2
     cells = [{(run.settings.workers, run.repeat) for run in group} for group in groups]
     assert cells == [{(2, 0)}, {(3, 0)}, {(2, 1)}, {(3, 1)}]
+
+
+def test_no_emulated_run_comes_between_a_pair(read):
+    (group,) = plan(read("sweep: {link: [{mbit_per_s: 1}, {mbit_per_s: 2}, none]}"))
+    links = [run.settings.columns()["link"] or "torch" for run in group]
+    assert links == ["none", "torch", "emulated", "emulated"]

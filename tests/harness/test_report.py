@@ -14,6 +14,7 @@ from harness.report.comparison import compare
 from harness.report.glossary import glossary
 from harness.report.pages import write_report
 from harness.report.plots.drawing import paper_style
+from harness.report.table import number_text
 from harness.report.tables import comparison_table, cost_table
 from harness.report.terminal import table_lines
 from tests.harness.conftest import finished
@@ -53,7 +54,7 @@ def test_the_reports_figures_are_those_of_runs_csv(store, tmp_path):
     }
 
     def record_for(run):
-        fields = {column: draw(10, 900) for column, _ in medians.values()}
+        fields = {column: draw(100, 900) for column, _ in medians.values()}
         fields |= {"test_accuracy": draw(0.5, 1), "compute_s": draw(), "communication_s": draw()}
         return finished(fields.pop("epoch_time_s"), **fields)
 
@@ -71,7 +72,10 @@ def test_the_reports_figures_are_those_of_runs_csv(store, tmp_path):
     def spread(values, unit=""):
         return f"{values.median():.2f}{unit} ({values.min():.2f}-{values.max():.2f})"
 
-    main, costs, _ = tables_in(page)
+    main, costs, code = tables_in(page)
+    for column in ("our lines", "its lines"):
+        total, *modules = (int(row[column].replace(",", "")) for row in code if row[column])
+        assert total == sum(modules) > 0
     for workers, first, second in zip((1, 2, 4), main, costs, strict=True):
         row, sides = first | second, [groups.get_group((workers, x)) for x in ("impl", "torch")]
         assert (row["workers"], row["speed-up"]) == (
@@ -98,6 +102,8 @@ def test_the_reports_figures_are_those_of_runs_csv(store, tmp_path):
         "time_split": np.transpose([shares, 100 - shares]).ravel(),
     }.items():
         assert [bar.get_width() for bar in figures[name].patches] == pytest.approx(list(lengths))
+    whiskers = [line.get_xdata() for line in figures["speed_up"].lines[:3]]
+    assert np.array(whiskers) == pytest.approx(ratios.agg(["min", "max"]).to_numpy())
     ours = seconds["impl"]
     efficiency = [(100 * ours[1] / ours[n] / n).median() for n in (1, 2, 4)]
     assert figures["scaling"].lines[0].get_ydata() == pytest.approx(efficiency)
@@ -105,9 +111,13 @@ def test_the_reports_figures_are_those_of_runs_csv(store, tmp_path):
     assert figures["accuracy"].lines[0].get_ydata()[-1] == pytest.approx(accuracy.median())
     band = figures["accuracy"].collections[0].get_paths()[0].vertices[:, 1]
     assert band.max() == pytest.approx(accuracy.max())
+    epochs = pd.read_csv(tmp_path / "out" / "epochs.csv")
+    first = epochs[epochs["run_id"].isin(groups.get_group((1, "impl"))["run_id"])]
+    losses = first.groupby("epoch")["train_loss"].median()
+    assert figures["loss"].lines[0].get_ydata() == pytest.approx(list(losses))
 
     defined = set(map(html.unescape, re.findall("<dt>(.*?)</dt>", page)))
-    columns = [*runs, *pd.read_csv(tmp_path / "out" / "epochs.csv"), *main[0], *costs[0]]
+    columns = [*runs, *epochs, *main[0], *costs[0]]
     assert {each for each in columns if "." not in each} <= defined
     assert not re.search(r'(src|href)="(?!data:)', page)
 
@@ -128,7 +138,7 @@ def test_the_reports_figures_are_those_of_runs_csv(store, tmp_path):
             "repeats: 3",
             lambda run: finished(run.repeat + 1),
             [
-                "impl was 1.00x",
+                "impl and torch were equally fast",
                 "Over its 3 pairs of runs, the speed-up ranged from 0.67x to 2.00x. In 1 comp",
             ],
         ),
@@ -170,6 +180,43 @@ def test_the_reports_figures_are_those_of_runs_csv(store, tmp_path):
             ],
         ),
         ("link: {mbit_per_s: 1}", lambda run: finished(1), ["There is no speed-up"]),
+        (
+            "sweep: {workers: [1, 2]}",
+            lambda run: finished(run.settings.workers),
+            ["impl was faster in 1 of 2 comparisons, and neither in 1."],
+        ),
+        (
+            "repeats: 2\nsweep: {batch_size: [1, 2, 3]}",
+            lambda run: finished(1 / {1: 1, 2: 4, 3: 2}[run.settings.batch_size] ** run.repeat),
+            [
+                "impl was faster in all 3 comparisons.",
+                "The least steady speed-up ranged from 2.00x to 8.00x over its 2 pairs of runs "
+                "(batch_size=2",
+            ],
+        ),
+        (
+            "target_accuracy: 0.9\nsweep: {seed: [0, 1, 2]}",
+            lambda run: finished(1, test_accuracy=0.95, epochs_to_target=run.settings.seed or None),
+            [
+                "impl was 2.00x",
+                "Over its 3",
+                "Parity held in the one",
+                "Test accuracy ended at 95.00% with impl, and 97.12% with torch. 2 of 6 finished",
+            ],
+        ),
+        (
+            "sweep:\n"
+            "  link: [none, {mbit_per_s: 9}, {mbit_per_s: 1}, {mbit_per_s: 1, latency_ms: 7}]",
+            lambda run: finished(1 + getattr(run.settings.link, "latency_ms", 0)),
+            [
+                "impl was 2.00x",
+                "Each",
+                "Parity held in the one",
+                "Test accuracy",
+                "Emulated links give no speed-up, since torch's is never slowed. On the slowest, "
+                "an epoch took 8.000 s",
+            ],
+        ),
     ],
 )
 def test_the_answer_says_what_the_runs_do(comparison_of, content, ours, openings):
@@ -217,6 +264,61 @@ def test_many_settings_go_on_further_pages_and_no_text_leaves_its_figure(compari
             page.draw_without_rendering()
         for text in (*page.axes[0].texts, *page.legends[0].get_texts()):
             assert page.bbox.count_contains(text.get_window_extent().corners()) == 4
+
+
+def test_oversubscription_is_marked_in_every_figure_of_times(comparison_of):
+    figures = figures_of(
+        comparison_of(
+            "framework: impl\nsweep: {workers: [1, 4]}",
+            lambda run: finished(1, oversubscribed=run.settings.workers == 4),
+        )
+    )
+    names = figures["epoch_time"][0].axes[0].get_yticklabels()
+    assert [each.get_text() for each in names] == ["workers=1", "workers=4 *"]
+    (rings,) = (x for x in figures["scaling"][0].axes[0].lines if x.get_fillstyle() == "none")
+    assert rings.get_xydata().tolist() == [[4, 25]]
+
+
+def test_traffic_and_time_add_up_over_epochs_and_one_link_stands_for_all(comparison_of):
+    def record_for(run):
+        bandwidth = getattr(run.settings.link, "mbit_per_s", None)
+        if bandwidth is None:
+            return finished(1, sent_mb_per_epoch=5)
+        needed = {1: 2, 10: 1, 100: None}[bandwidth]
+        return finished(70 / bandwidth, sent_mb_per_epoch=6, epochs_to_target=needed)
+
+    links = "[{mbit_per_s: 1}, {mbit_per_s: 10}, {mbit_per_s: 100}, none]"
+    fixed = "framework: impl\nworkers: 2\nstrategy: topk\ntarget_accuracy: 0.9"
+    figures = figures_of(comparison_of(f"{fixed}\nsweep: {{link: {links}}}", record_for))
+    sent, by_traffic, by_bandwidth = (
+        figures[name][0].axes[0] for name in ("sent", "accuracy_by_traffic", "time_by_bandwidth")
+    )
+    assert [bar.get_width() for bar in sent.patches] == [5]
+    assert [list(line.get_xdata()) for line in by_traffic.lines] == [[5, 10]]
+    assert by_bandwidth.lines[0].get_xydata().tolist() == [[1, 140], [10, 7]]
+    assert by_bandwidth.get_title().endswith("missed the target")
+
+
+def test_a_loss_that_explodes_flattens_no_other(comparison_of):
+    comparison = comparison_of(
+        "sweep: {optimizer.lr: [0.1, 9]}",
+        lambda run: finished(1, test_accuracy=0.9 if run.settings.optimizer.lr < 1 else 0.999),
+    )
+    comparison.folders[0].results.epochs["train_loss"] **= -2
+    calm, wild = figures_of(comparison)["loss"][0].axes
+    assert (calm.get_yscale(), wild.get_yscale()) == ("linear", "log")
+    assert calm.get_ylim()[1] < 200
+
+
+def test_figures_say_what_they_leave_out(comparison_of, monkeypatch):
+    monkeypatch.setattr(plots, "MAX_SERIES", 2)
+    _, note = plots.pictures_of(comparison_of("framework: impl\nsweep: {batch_size: [1, 2, 3]}"))
+    assert note.startswith("The plots show the first 2 of 3 settings.")
+
+
+@pytest.mark.parametrize(("value", "text"), [(0.0004, "0.00040"), (0.012, "0.012"), (0, "0.000")])
+def test_a_small_figure_keeps_two_digits(value, text):
+    assert number_text(value, ".3f") == text
 
 
 def test_an_option_is_defined_by_its_setting(comparison_of):

@@ -22,7 +22,7 @@ def test_a_text_comes_back_as_it_was_and_starts_no_formula(tmp_path, text):
     _, (stored, number) = csv.reader(path.read_text().splitlines(keepends=True))
     assert not stored.startswith(tuple("=+-@\t\n"))
     assert number == "-1"
-    assert read_table(path, ["text"], ["n"])["text"].fillna("").tolist() == [text]
+    assert read_table(path, ["text"], [])["text"].fillna("").tolist() == [text]
 
 
 def test_results_of_version_1_open_whole(tmp_path, capsys):
@@ -95,11 +95,16 @@ def setting(**entries):
         (replacing("runs.csv", ",status,", ",state,"), 'runs.csv:1: no column "status"'),
         (replacing("runs.csv", ",ok,", ",fine,"), "row 2: status is 'fine'"),
         (replacing("runs.csv", ",0.9348,", ',"93,48",'), "row 2: test_accuracy is '93,48'"),
+        (replacing("runs.csv", ",0.9348,", ",93.48,"), "'93.48', which is not from 0 to 1"),
+        (replacing("runs.csv", ",0.9348,", ",inf,"), "test_accuracy is 'inf'"),
+        (replacing("runs.csv", ",0.9348,", ",-1,"), "test_accuracy is '-1"),
+        (replacing("runs.csv", ",[", ",[x"), "which is not a list of numbers"),
+        (lambda: Path("runs.csv").write_text("run_id;status"), "runs.csv:1: semicolons"),
         (replacing("runs.csv", "\ntorch-", "\ntorch-0"), "row 3: run_id is"),
         (replacing("runs.csv", ",ok,", ",ok,,,"), "runs.csv: not CSV"),
         (lambda: Path("runs.csv").write_bytes(b""), "runs.csv: not CSV"),
     ],
-    ids=range(12),
+    ids=range(17),
 )
 def test_damaged_results_get_one_line(tmp_path, monkeypatch, capsys, damage, message):
     monkeypatch.chdir(shutil.copytree(SAVED, tmp_path / "copy"))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from harness.report.comparison import Cell, Comparison
+from harness.report.comparison import Cell, Comparison, without_links
 from harness.report.plots import learning, resources, speed
 from harness.report.plots.drawing import Plot, paper_style, rendered, styles_for
 
@@ -39,20 +39,20 @@ def pictures_of(comparison: Comparison) -> tuple[list[Picture], str]:
 
 
 def plots_of(comparison: Comparison, cells: list[Cell]) -> Iterator[Plot]:
-    styles = styles_for(cells)
+    styles, linkless = styles_for(cells), without_links(cells, comparison.axes)
     yield speed.speed_up(cells)
     yield from speed.epoch_times(cells)
     yield speed.scaling(cells, comparison.axes, styles)
     yield speed.time_split(cells)
-    yield learning.accuracy(cells, styles)
-    yield learning.loss(cells, styles)
+    yield learning.accuracy(linkless, styles)
+    yield learning.loss(linkless, styles)
     yield learning.time_to_target(cells)
     yield learning.time_by_bandwidth(cells, comparison.axes, styles)
-    yield resources.allreduce(cells)
+    yield resources.allreduce(linkless)
     if comparison.has_strategies:
-        yield resources.sent(cells)
-        yield learning.accuracy_by_traffic(cells, styles)
-        yield resources.memory(cells)
+        yield resources.sent(linkless)
+        yield learning.accuracy_by_traffic(linkless, styles)
+        yield resources.memory(linkless)
     yield resources.timelines(cells)
 
 

@@ -15,7 +15,7 @@ from harness.report.table import median_text
 RANGES = " A bar is the median of seeds and repeats, and a whisker their range."
 _LINE_IN = 0.18
 _LINES_PER_PAGE = 46
-_NAME_WIDTH, _HEADING_WIDTH = 38, 78  # in characters
+_NAME_WIDTH, _TEXT_WIDTH, _HEADING_WIDTH = 38, 32, 78  # in characters
 
 
 class Part(NamedTuple):
@@ -41,11 +41,19 @@ def colour_of(series: Series) -> str:
 
 
 def median_bar(
-    cell: Cell, series: Series, values: "pd.Series[float]", form: str, unit: str = ""
+    cell: Cell,
+    series: Series,
+    values: "pd.Series[float]",
+    form: str,
+    unit: str = "",
+    remarks: Sequence[str] = (),
 ) -> Bar:
-    """The median, with a whisker over the range. A missed target has no length."""
+    """The median, with a whisker over the range. A missed target has no length.
+
+    `remarks` take the place of the series' own trouble.
+    """
     text = "" if values.empty else median_text(values, form) + unit
-    flags = series.trouble, "parity failed" * (series.parity == "fail")
+    flags = *(remarks or [series.trouble]), "parity failed" * (series.parity == "fail")
     bar = Bar(cell.title, series.name, ", ".join(filter(None, (text, *flags))) or "not measured")
     if values.empty or values.median() == math.inf:
         return bar
@@ -60,12 +68,12 @@ def bar_pages(
     bars: Iterable[Bar], unit: str, adjust: Callable[[Axes], object] | None = None
 ) -> list[Figure]:
     """All pages have the same scale."""
-    bars = list(bars)
+    bars = [bar._replace(text=wrapped(bar.text, _TEXT_WIDTH)) for bar in bars]
     if len({bar.name for bar in bars}) == 1:  # then the headings are names enough
         bars = [bar._replace(heading="", name=bar.heading or bar.name) for bar in bars]
     longest = max((bar.end for bar in bars), default=0) or 1
     # A character takes about a fiftieth of the axis.
-    limit = max((bar.end / max(0.3, 0.97 - len(bar.text) / 54) for bar in bars), default=0)
+    limit = max((x.end / (0.97 - min(len(x.text), _TEXT_WIDTH) / 54) for x in bars), default=0)
     return [_page(page, unit, max(limit, longest), adjust) for page in _paged(bars)]
 
 
@@ -94,7 +102,8 @@ def _placed(bars: list[Bar]) -> Iterator[tuple[float, float, str | Bar]]:
             heading = bar.heading
             text = wrapped(heading, _HEADING_WIDTH)
             yield top + 0.3, (top := top + 1.3 + text.count("\n")), text
-        yield top, (top := top + 1 + 1.2 * wrapped(bar.name, _NAME_WIDTH).count("\n")), bar
+        breaks = max(each.count("\n") for each in (wrapped(bar.name, _NAME_WIDTH), bar.text))
+        yield top, (top := top + 1 + 1.2 * breaks), bar
 
 
 def _lines(bars: list[Bar]) -> float:
@@ -118,6 +127,8 @@ def _page(
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
     axes.set(xlabel=unit, xlim=(0, limit), ylim=(_lines(bars) + 0.2, -0.2))
+    if not any(bar.parts for bar in bars):
+        axes.set_xticks([])
     if adjust:
         adjust(axes)
     add_legend(figure)

@@ -85,15 +85,6 @@ def star_note(cells: Sequence[Cell]) -> str:
     return " A star marks oversubscribed runs." * any(cell.oversubscribed for cell in cells)
 
 
-def without_twins(cells: Sequence[Cell]) -> list[Cell]:
-    """A link changes only times. So of cells that differ in theirs alone, one stands for all."""
-    firsts: dict[tuple[Any, ...], Cell] = {}
-    for cell in sorted(cells, key=lambda cell: (cell.is_emulated, not cell.ours)):
-        twins = (bool(cell.ours), *(cell.settings | {"link": None}).values())
-        firsts.setdefault(twins, cell)
-    return [cell for cell in cells if cell in firsts.values()]
-
-
 def rendered(figure: Figure) -> tuple[bytes, bytes]:
     """As PNG and as PDF."""
     png, pdf = io.BytesIO(), io.BytesIO()

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from harness.labels import label
 from harness.report.comparison import Cell, Series
 from harness.report.plots.bars import RANGES, bar_pages, median_bar
-from harness.report.plots.drawing import Plot, Styles, star_note, without_twins
+from harness.report.plots.drawing import Plot, Styles, star_note
 from harness.report.plots.lines import Line, Panel, line_pages, log_scale, ticks_at
 
 _CURVES = (
@@ -32,7 +32,9 @@ def loss(cells: list[Cell], styles: Styles) -> Plot:
 
 
 def _curves(cells: list[Cell], styles: Styles, column: str, unit: str, scale: int) -> list[Figure]:
-    def whole_epochs(axes: Axes, epochs: list[float]) -> None:
+    def adjust(axes: Axes, epochs: list[float]) -> None:
+        if axes.dataLim.y1 > 100 * axes.dataLim.y0 > 0:  # as when a loss explodes
+            log_scale(axes.yaxis)
         axes.set_xlim(0.8, epochs[-1] + 0.2)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
 
@@ -40,8 +42,8 @@ def _curves(cells: list[Cell], styles: Styles, column: str, unit: str, scale: in
         points = {n: values * scale for n, values in _by_epoch(series, column).items()}
         return Line(series.name, points, remark=series.trouble)
 
-    panels = [Panel(cell.label, list(map(curve, cell.series))) for cell in without_twins(cells)]
-    return line_pages(panels, styles, ("epoch", unit), whole_epochs)
+    panels = [Panel(cell.label, list(map(curve, cell.series))) for cell in cells]
+    return line_pages(panels, styles, ("epoch", unit), adjust)
 
 
 def _by_epoch(series: Series, column: str) -> dict[float, "pd.Series[float]"]:
@@ -55,7 +57,7 @@ def accuracy_by_traffic(cells: list[Cell], styles: Styles) -> Plot:
         points = {sent.loc[n]: each * 100 for n, each in scores.items() if sent.loc[n] > 0}
         return Line(series.name, points, remark=series.trouble)
 
-    panels = [Panel(cell.label, list(map(curve, cell.ours))) for cell in without_twins(cells)]
+    panels = [Panel(cell.label, list(map(curve, cell.ours))) for cell in cells]
     sending = [panel for panel in panels if any(line.points for line in panel.lines)]
     return Plot(
         "accuracy_by_traffic",

@@ -92,7 +92,7 @@ def _page(
     down, titles = math.ceil(len(panels) / across), [_title(x, 78 // across) for x in panels]
     tallest = max(title.count("\n") + 1 for title in titles)
     figure = new_figure(0.3 + down * ((1.45 if down > 1 else 2.3) + 0.15 * tallest))
-    every = list(figure.subplots(down, across, squeeze=False, sharey=True).flat)
+    every = list(figure.subplots(down, across, squeeze=False, sharey=_are_alike(panels)).flat)
     for axes in every[len(panels) :]:
         axes.remove()
     for axes, panel, title in zip(every, panels, titles, strict=False):
@@ -109,6 +109,13 @@ def _page(
     figure.supylabel(labels[1])
     add_legend(figure)
     return figure
+
+
+def _are_alike(panels: list[Panel]) -> bool:
+    """Whether they can share a scale without flattening one."""
+    values = ([y for line in x.lines for ys in line.points.values() for y in ys] for x in panels)
+    peaks = [max(filter(math.isfinite, each), default=0) for each in values if each]
+    return max(peaks, default=0) <= 10 * min(peaks, default=0)
 
 
 def _title(panel: Panel, width: int) -> str:

@@ -2,19 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from matplotlib.figure import Figure
 
 from harness.report.comparison import Cell, Series
 from harness.report.plots.bars import Bar, Part, bar_pages, colour_of, median_bar
-from harness.report.plots.drawing import (
-    Plot,
-    add_legend,
-    new_figure,
-    star_note,
-    without_twins,
-    wrapped,
-)
+from harness.report.plots.drawing import Plot, add_legend, new_figure, star_note, wrapped
 from harness.results.run_folder import RunFolder
 from impl.distributed import Timeline
 
@@ -45,7 +39,7 @@ def sent(cells: list[Cell]) -> Plot:
 def _traffic(cells: list[Cell], column: str, with_torch: bool) -> list[Figure]:
     bars = (
         median_bar(cell, series, series.values(column), ".1f")
-        for cell in without_twins(cells)
+        for cell in cells
         if cell.settings["workers"] > 1
         for series in (cell.series if with_torch else cell.ours)
     )
@@ -53,7 +47,7 @@ def _traffic(cells: list[Cell], column: str, with_torch: bool) -> list[Figure]:
 
 
 def memory(cells: list[Cell]) -> Plot:
-    bars = (bar for cell in without_twins(cells) for x in cell.series for bar in _by_rank(cell, x))
+    bars = (bar for cell in cells for x in cell.series for bar in _by_rank(cell, x))
     return Plot(
         "memory",
         "Memory per rank",
@@ -67,20 +61,19 @@ def _by_rank(cell: Cell, series: Series) -> Iterator[Bar]:
     """The highest of the seeds and repeats."""
     by_run = map(json.loads, series.finished["peak_rss_mb_by_rank"].dropna())
     heading = f"{series.name} {cell.title}".strip()
-    for rank, peak in enumerate(map(max, zip(*by_run, strict=True))):
+    for rank, peak in enumerate(map(max, zip_longest(*by_run, fillvalue=0))):
         yield Bar(heading, f"rank {rank}", f"{peak:.0f}", [Part(peak, colour_of(series))])
 
 
 def timelines(cells: list[Cell]) -> Plot:
     found = list(_timelines(cells))
     shown, size = found[:_MOST_TIMELINES], _TIMELINES_PER_PAGE
+    first = f"The first {len(shown)} of {len(found)}. " * (len(shown) < len(found))
     return Plot(
         "timeline",
         "Timelines",
-        f"The first {len(shown)} of {len(found)}. "
-        * (len(shown) < len(found))
-        + "Steps outside the clock, each panel on its own scale. A run's timeline.json opens in "
-        f"Perfetto or chrome://tracing.{star_note(cells)}",
+        f"{first}Steps outside the clock, each panel on its own scale. A run's timeline.json "
+        f"opens in Perfetto or chrome://tracing.{star_note(cells)}",
         [_lanes(shown[n : n + size]) for n in range(0, len(shown), size)],
     )
 

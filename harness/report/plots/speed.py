@@ -10,6 +10,7 @@ from harness.report.comparison import Cell, Series
 from harness.report.plots.bars import RANGES, Bar, Part, bar_pages, median_bar
 from harness.report.plots.drawing import OUR_COLOURS, Plot, Styles, star_note
 from harness.report.plots.lines import Line, Panel, line_pages, ticks_at
+from harness.report.table import number_text
 
 
 def speed_up(cells: list[Cell]) -> Plot:
@@ -23,7 +24,7 @@ def speed_up(cells: list[Cell]) -> Plot:
     return Plot(
         "speed_up",
         "Speed-up over torch",
-        "Torch's epoch time over impl's, for runs that were neighbours; longer is better."
+        "Torch's epoch time over impl's, for runs that were timed together; longer is better."
         + " A lossy strategy computes something else than torch's DDP." * is_lossy
         + f"{RANGES}{star_note(paired)}",
         bar_pages(bars, "times as fast as torch", mark_torch) if any(x.parts for x in bars) else [],
@@ -31,12 +32,8 @@ def speed_up(cells: list[Cell]) -> Plot:
 
 
 def _speed_up_bar(cell: Cell, ours: Series) -> Bar:
-    used, theirs = ours.distinct("transport_used"), cell.reference and cell.reference.trouble
-    unit = "x" + f" over {used}" * (used != "none" and f"transport={used}" not in ours.name)
-    bar = median_bar(cell, ours, cell.speed_ups(ours), ".2f", unit)
-    return bar._replace(
-        text=bar.text + ", lossy" * ours.is_lossy + f", torch: {theirs}" * bool(theirs)
-    )
+    remarks = "lossy" * ours.is_lossy, cell.trouble(ours)
+    return median_bar(cell, ours, cell.speed_ups(ours), ".2f", f"x{ours.over_transport}", remarks)
 
 
 def epoch_times(cells: list[Cell]) -> Iterator[Plot]:
@@ -68,14 +65,13 @@ def scaling(cells: list[Cell], axes_swept: list[str], styles: Styles) -> Plot:
         for title, by_name in ladders.items()
         if max(map(len, by_name.values())) > 1
     ]
+    rings = " A ringed point is oversubscribed." * any(cell.oversubscribed for cell in cells)
     return Plot(
         "scaling",
         "Scaling efficiency",
         "Each line's speed per worker, as a share of that with its own fewest workers, at the same "
         "global batch. At the ideal, twice the workers halve an epoch. It does not say which line "
-        "is faster. A band spans seeds and repeats."
-        + " A ringed point is oversubscribed."
-        * any(cell.oversubscribed for cell in cells),
+        "is faster. A band spans seeds and repeats." + rings,
         line_pages(panels, styles, ("workers", "efficiency, %"), mark_ideal),
     )
 
@@ -115,5 +111,6 @@ def _split_bar(cell: Cell, ours: Series) -> Bar:
         Part(100 * compute / total, OUR_COLOURS[0], "compute"),
         Part(100 * talk / total, OUR_COLOURS[2], "communication"),
     ]
-    text = ", ".join(filter(None, (f"{compute:.3f} + {talk:.3f} s", ours.trouble)))
+    seconds = " + ".join(number_text(each, ".3f") for each in (compute, talk))
+    text = ", ".join(filter(None, (f"{seconds} s", ours.trouble)))
     return Bar(cell.title, ours.name, text, parts)
