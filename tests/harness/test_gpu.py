@@ -11,6 +11,7 @@ from harness import run
 from harness.gpus import Gpu, Offer
 from harness.report.comparison import compare
 from harness.report.devices import device_table
+from harness.report.table import number_text
 from harness.report.tables import comparison_table
 from harness.results.reading import read_results
 from reference_torch import devices, group
@@ -45,8 +46,8 @@ def test_runs_on_gpus_pass_parity_and_say_what_they_ran_on(workers, sweep, gpus,
     assert [row[3] for row in table.rows[:4]] == [
         *("1 CPU worker", "2 CPU workers", "1 GPU", "2 GPUs")
     ]
-    assert last["over the step before"] == f"{seconds['cuda', 1] / seconds['cuda', 2]:.2f}x"
-    assert last["over 1 CPU worker"] == f"{seconds['cpu', 1] / seconds['cuda', 2]:.2f}x"
+    for heading, base in (("over the step before", "cuda"), ("over 1 CPU worker", "cpu")):
+        assert last[heading] == number_text(seconds[base, 1] / seconds["cuda", 2], ".2f") + "x"
 
 
 def test_without_a_gpu_its_runs_are_skipped_and_the_others_go_on(tmp_path, monkeypatch, capsys):
@@ -70,7 +71,7 @@ def test_without_a_gpu_its_runs_are_skipped_and_the_others_go_on(tmp_path, monke
 
 
 def test_nccl_is_skipped_where_ranks_would_share_a_gpu(workers, sweep, asked_anew):
-    workers._offers["impl"] = [Offer(gpu=Gpu("a", "imagined"))] * 3
+    workers._offers["impl"] = [Offer(gpu=Gpu("a", "imagined"), library="CuPy")] * 3
     results = sweep("framework=impl", "device=cuda", "transport=nccl")
     assert results.runs["status"].tolist() == ["skipped"]
     assert any("3 ranks have 1" in note for note in comparison_table(compare(results)).notes)
