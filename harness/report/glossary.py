@@ -54,13 +54,16 @@ MEASURED = {
         "What one rank hands to all-reduces in an epoch. A MB is a million bytes",
     ),
     "sent_mb_per_epoch": ("sent MB", "What all ranks of impl moved between them in an epoch"),
-    "compute_s": ("", "Of an epoch, the mean rank's time outside communication. impl only"),
+    "compute_s": ("", "Of the mean epoch, the mean rank's time outside communication. impl only"),
     "communication_s": ("", "Its time in communication, waiting included. impl only"),
     "cpu_percent": (
         "CPU %",
         "The busiest rank's CPU time over its wall time. Short waits of impl count as busy",
     ),
-    "peak_rss_mb": ("peak MB", "The largest rank's resident memory, with libraries and data"),
+    "peak_rss_mb": (
+        "peak MB",
+        "The largest rank's resident memory, with libraries, data and what earlier runs left",
+    ),
     "peak_rss_mb_by_rank": ("", "The same for each rank"),
     "gpus": ("", "How many GPUs the ranks used"),
     "gpu": ("GPU", "Their name"),

@@ -52,7 +52,8 @@ def memory(cells: list[Cell]) -> Plot:
         "memory",
         "Memory per rank",
         "Each rank's peak resident size, with its libraries, the data and checkpoints. Workers "
-        f"are reused, so a few per cent can be left over from earlier runs.{star_note(cells)}",
+        "are reused, and one that served earlier runs can stand tens of MB higher for it. To "
+        f"compare closer figures, run each setting alone.{star_note(cells)}",
         bar_pages(bars, "MB"),
     )
 

@@ -96,9 +96,10 @@ def time_split(cells: list[Cell]) -> Plot:
     return Plot(
         "time_split",
         "Where an epoch's time goes",
-        "For the mean rank of impl, with the seconds of compute + communication. Waiting for a "
-        "slower rank counts as communication. Torch communicates on other threads during "
-        f"backward, so its time is not divided.{star_note(cells)}",
+        "Seconds of compute + communication in impl. They are means over ranks and epochs, so "
+        "their sum can differ from the epoch time, a median. Waiting for a slower rank counts as "
+        "communication. Torch communicates on other threads during backward, so its time is not "
+        f"divided.{star_note(cells)}",
         pages if any(bar.parts for bar in bars) else [],
     )
 
