@@ -13,8 +13,9 @@ from harness.experiment.building import (
     replicas_of,
     simulation_bytes,
 )
+from harness.experiment.choices.user_code import ModelFile
 from harness.experiment.counterparts import ALIKE, for_torch
-from harness.experiment.settings import ModelFile, Settings
+from harness.experiment.settings import Settings
 from harness.hosts import Hosts
 from harness.ranks.adapter import State, gpu_status, model_state
 from harness.ranks.gpus import GpuStatus, gpu_obstacle

@@ -13,18 +13,11 @@ from types import ModuleType
 from typing import Any
 
 import impl
-from harness.experiment.settings import (
-    AlgorithmFile,
-    Choice,
-    EmulatedLink,
-    ModelFile,
-    Muon,
-    Optimizer,
-    PacedCompute,
-    Settings,
-    StrategyFile,
-    TaskFile,
-)
+from harness.experiment.choices.base import Choice
+from harness.experiment.choices.optimizers import Optimizer
+from harness.experiment.choices.speeds import EmulatedLink, PacedCompute
+from harness.experiment.choices.user_code import AlgorithmFile, ModelFile, StrategyFile, TaskFile
+from harness.experiment.settings import Settings
 from harness.tasks.base import Task
 from harness.tasks.builtin import Classification, LanguageModel, Regression
 from harness.tasks.data import TaskData
@@ -74,9 +67,7 @@ def build_model(fw: ModuleType, models: ModuleType, settings: Settings, data: Ta
             f"it returned {type(model).__qualname__}, not a module of the "
             "framework that it was given. Build the model from its first argument, as in fw.nn"
         )
-    if isinstance(settings.optimizer, Muon):
-        for parameter in model.parameters():
-            parameter.requires_grad_(parameter.requires_grad and parameter.ndim >= 2)
+    settings.optimizer.freeze(model.parameters())
     return model
 
 
@@ -148,25 +139,10 @@ def _stopping(one_cycle: Any) -> Any:
     return OneCycleLR
 
 
-def parameter_groups(choice: Optimizer, parameters: Iterable[Any]) -> list[dict[str, Any]]:
-    """Group either framework's parameters, with those that weight decay spares by themselves.
-
-    Biases and the scales of norms are told by having fewer than two dimensions.
-    """
-    decayed: dict[str, Any] = {"params": []}
-    spared: dict[str, Any] = {"params": [], "weight_decay": 0.0}
-    for parameter in parameters:
-        if isinstance(choice, Muon) and not parameter.requires_grad:
-            continue  # Muon would refuse the biases and norms that `build_model` has frozen.
-        is_spared = choice.spare_biases_and_norms and parameter.ndim < 2
-        (spared if is_spared else decayed)["params"].append(parameter)
-    return [group for group in (decayed, spared) if group["params"]]
-
-
 def build_optimizer(choice: Optimizer, parameters: Iterable[Any], fw: ModuleType = impl) -> Any:
     """Build the chosen optimiser for these parameters."""
     kind = getattr(fw.optim, choice.class_name)
-    return kind(parameter_groups(choice, parameters), **choice.arguments())
+    return kind(choice.groups(parameters), **choice.arguments())
 
 
 def build_state(settings: Settings, data: TaskData) -> TrainState:

@@ -8,8 +8,10 @@ import json
 from typing import Any, NamedTuple
 
 from harness.experiment.building import build_our_model, build_strategy, check_strategy
+from harness.experiment.choices.base import Choice
+from harness.experiment.choices.strategies import DDP, BuiltInStrategy, Counterpart
 from harness.experiment.labels import Columns
-from harness.experiment.settings import DDP, BuiltInStrategy, Choice, Counterpart, Settings
+from harness.experiment.settings import Settings
 from harness.tasks.data import TaskData
 from impl import nn
 from impl.parallel import (

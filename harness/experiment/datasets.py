@@ -12,8 +12,9 @@ import numpy as np
 
 from harness.errors import InputError
 from harness.experiment.building import build_task
+from harness.experiment.choices.values import either, folded
 from harness.experiment.located import Located, quoted
-from harness.experiment.settings import Settings, either, folded
+from harness.experiment.settings import Settings
 from harness.experiment.sources import Sources, names_code, trying
 from harness.tasks.arrays import from_arrays
 from harness.tasks.base import Reading, Task

@@ -8,8 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from harness.experiment.choices.base import Choice
+from harness.experiment.choices.speeds import EmulatedLink
+from harness.experiment.choices.strategies import DDP, Counterpart
 from harness.experiment.reading import Experiment
-from harness.experiment.settings import DDP, Choice, Counterpart, EmulatedLink, Settings
+from harness.experiment.settings import Settings
 
 
 @dataclass(frozen=True)

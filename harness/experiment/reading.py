@@ -14,6 +14,8 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.experiment.bundled import bundled_experiments
+from harness.experiment.choices.speeds import PacedCompute
+from harness.experiment.choices.values import folded
 from harness.experiment.datasets import Datasets
 from harness.experiment.exclusions import check_exclusions, is_excluded
 from harness.experiment.flags import parse_flag
@@ -27,9 +29,7 @@ from harness.experiment.settings import (
     LIST_OPTIONS,
     Local,
     Overall,
-    PacedCompute,
     Settings,
-    folded,
 )
 from harness.experiment.sources import Sources
 from harness.experiment.trials import Trials

@@ -1,51 +1,52 @@
 """Every setting of an experiment file, with its type, its bounds and its default.
 
-A field's description completes the remedy "Give ..." in an error message. The built-in strategies
-and their options are not declared here: they are generated from `impl.parallel.registry`.
+The options of settings such as `optimizer` are declared in the package `choices`.
 """
 
-import dataclasses
-import functools
-import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    InstanceOf,
-    StrictInt,
-    create_model,
-    model_validator,
+from pydantic import BeforeValidator, Field, InstanceOf, StrictInt
+
+from harness.experiment.choices.base import Choice, Section
+from harness.experiment.choices.models import CNN, GPT, MLP, ResNet20
+from harness.experiment.choices.optimizers import Optimizer, optimizer_options
+from harness.experiment.choices.partitions import NoPartition, PartitionChoice
+from harness.experiment.choices.schedules import Schedule
+from harness.experiment.choices.speeds import EmulatedLink, NoCompute, NoLink, PacedCompute
+from harness.experiment.choices.strategies import DDP, STRATEGIES, BuiltInStrategy, Counterpart
+from harness.experiment.choices.tasks import (
+    ClassificationTask,
+    LanguageModelTask,
+    NoTarget,
+    RegressionTask,
+    Target,
 )
-
-from harness.experiment.objects import UserObject
-from impl.data.partitioning import ByLabel, Dirichlet
+from harness.experiment.choices.user_code import (
+    AlgorithmFile,
+    DatasetFile,
+    ModelFile,
+    StrategyFile,
+    TaskFile,
+    UserFile,
+)
+from harness.experiment.choices.values import (
+    AnyCase,
+    Count,
+    Flag,
+    Integer,
+    Real,
+    as_list,
+    as_scalar,
+    either,
+    folded,
+)
 from impl.distributed.comm.rendezvous import TRANSPORTS
-from impl.distributed.transports.emulated import MAX_LATENCY_MS
 from impl.distributed.world import ALGORITHMS
-from impl.parallel.options import OptimizerFactory, check_option
-from impl.parallel.registry import BY_NAME
-from impl.usercode import UserCode
 
 _MAX_WORKERS = 1024
 _TIMELINE_STEPS = 4
-
-
-def _refuse_bool(value: Any) -> Any:
-    """Refuse `true` and `false` as numbers, which pydantic would take for 1 and 0."""
-    if isinstance(value, bool):
-        raise ValueError
-    return value
-
-
-def _parse_exponent(value: Any) -> Any:
-    """Read a quoted number with an exponent, so that `'1e3'` is an integer just as `1e3` is."""
-    return float(value) if isinstance(value, str) and "e" in value.lower() else _refuse_bool(value)
 
 
 def _parse_timeline(value: Any) -> Any:
@@ -56,423 +57,16 @@ def _parse_timeline(value: Any) -> Any:
     return None if word in ("false", "no", "off") else value
 
 
-def _as_list(value: Any) -> Any:
-    """Wrap a single value in a list, so that `hidden: 8` means `hidden: [8]`."""
-    return value if isinstance(value, list | tuple | None) else [value]
-
-
 def _as_set(value: Any) -> Any:
     """Read names in any order and letter case as a sorted list, and `none` as an empty one."""
-    return sorted({str(folded(each)) for each in _as_list(value) or ()} - {"none"})
+    return sorted({str(folded(each)) for each in as_list(value) or ()} - {"none"})
 
 
-def _by_rank(value: Any) -> Any:
-    """Shorten a list by rank, whose last value holds for all further ranks, as far as possible."""
-    while isinstance(value, list) and len(value) > 1 and value[-1] == value[-2]:
-        value = value[:-1]
-    return value[0] if isinstance(value, list) and len(value) == 1 else value
-
-
-def _as_pairs(value: Any) -> Any:
-    """Read a mapping as its items, and `none` as an empty one."""
-    if not (isinstance(value, dict) or folded(value) in ("none", None)):
-        raise ValueError
-    return list(value.items()) if isinstance(value, dict) else ()
-
-
-def folded(value: Any) -> Any:
-    """Return a text in lower case, so that `SGD` means `sgd`, and any other value as it is."""
-    return value.lower() if isinstance(value, str) else value
-
-
-def either(words: Iterable[str]) -> str:
-    """Join alternatives for a message, as in "sgd, adam or adamw"."""
-    *others, last = words
-    return f"{', '.join(others)} or {last}"
-
-
-Integer = Annotated[int, BeforeValidator(_parse_exponent), Field(lt=2**63)]
-Real = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
-Count = Annotated[Integer, Field(ge=1, description="a whole number, 1 or more")]
 PoolSize = Annotated[
     Integer, Field(ge=1, le=_MAX_WORKERS, description=f"a whole number, 1 to {_MAX_WORKERS}")
 ]
-Amount = Annotated[Real, Field(ge=0, description="a number, 0 or more")]
-Beta = Annotated[Real, Field(ge=0, lt=1)]
-Fraction = Annotated[Beta, Field(description="a number from 0 to below 1")]
-Flag = Annotated[bool, Field(description="true or false")]
-Gamma = Annotated[Real, Field(gt=0, le=1, description="a factor above 0 and up to 1")]
-AnyCase = BeforeValidator(folded)
-OneOrMore = BeforeValidator(_as_list)
 _Transport = Literal[*TRANSPORTS]  # type: ignore[valid-type]
 _Algorithm = Literal[*ALGORITHMS]  # type: ignore[valid-type]
-
-
-class Section(BaseModel):
-    """An immutable group of settings, which refuses unknown keys."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-
-class Choice(Section):
-    """A setting that has options, written `{name: sgd, lr: 0.1}`, or just `sgd`."""
-
-    unset: ClassVar[str] = "auto"  # how files and results spell an option that is None
-
-    name: str
-
-    def options(self) -> dict[str, Any]:
-        """Return the options by name, as keyword arguments for what the choice builds."""
-        return self.model_dump(exclude={"name"})
-
-    def columns(self, setting: str) -> dict[str, Any]:
-        """Flatten the choice into result columns, such as `optimizer` and `optimizer.lr`."""
-        columns = {setting: self.name}
-        for option, value in self.options().items():
-            if isinstance(inner := vars(self).get(option), Choice):
-                columns |= inner.columns(f"{setting}.{option}")
-            else:
-                columns[f"{setting}.{option}"] = self.unset if value is None else _as_scalar(value)
-        return columns
-
-
-class MLP(Choice):
-    """The built-in multilayer perceptron, with the widths of its hidden layers."""
-
-    name: Literal["mlp"]
-    hidden: Annotated[tuple[Annotated[Count, Field(le=10**6)], ...], OneOrMore] = Field(
-        (128, 64), description="a list of widths up to a million, such as [128, 64]"
-    )
-
-
-class CNN(Choice):
-    """The built-in convolutional network."""
-
-    name: Literal["cnn"]
-
-
-class ResNet20(Choice):
-    """The built-in residual network."""
-
-    name: Literal["resnet20"]
-
-
-class GPT(Choice):
-    """The built-in transformer for language modelling."""
-
-    name: Literal["gpt"]
-    layers: Count = Field(4, le=1000, description="a whole number, 1 to 1000")
-    heads: Count = 4
-    width: Count = Field(128, le=10**5, description="a whole number, 1 to 100000")
-
-
-class UserFile(Choice):
-    """A user's function or class. Its `name` is "file.py:function", or "python:function"."""
-
-    code: InstanceOf[UserCode] | InstanceOf[UserObject] = Field(exclude=True, repr=False)
-
-
-class UserClass(UserFile):
-    """A user's class, with the arguments to call it with."""
-
-    unset: ClassVar[str] = "null"
-
-    arguments: str = "{}"  # as JSON, so that the choice can be hashed
-
-    def options(self) -> dict[str, Any]:
-        """Return the arguments of the user's class."""
-        return dict(json.loads(self.arguments))
-
-
-class StrategyFile(UserClass):
-    """A user's subclass of `Strategy`."""
-
-
-class TaskFile(UserClass):
-    """A user's subclass of `Task`."""
-
-
-class DatasetFile(UserFile):
-    """A user's function that returns the data."""
-
-
-class ModelFile(UserFile):
-    """A user's function that builds the model. `is_torch` says that it builds only torch's."""
-
-    is_torch: bool = Field(False, exclude=True)
-
-
-class AlgorithmFile(UserFile):
-    """A user's all-reduce algorithm."""
-
-
-class ClassificationTask(Choice):
-    """The built-in task of classifying."""
-
-    name: Literal["classification"]
-
-
-class RegressionTask(Choice):
-    """The built-in task of predicting numbers."""
-
-    name: Literal["regression"]
-
-
-class LanguageModelTask(Choice):
-    """The built-in task of predicting a text, in windows of `context` characters."""
-
-    name: Literal["language_model"]
-    context: Count = 64
-
-
-class _OptimizerChoice(Choice):
-    """An optimiser. `class_name` is its name in both frameworks."""
-
-    class_name: ClassVar[str]
-
-    spare_biases_and_norms: Flag = False
-
-    def arguments(self) -> dict[str, Any]:
-        """Return the options that the optimiser's class takes."""
-        return self.model_dump(exclude={"name", "spare_biases_and_norms"})
-
-    def columns(self, setting: str) -> dict[str, Any]:
-        """Flatten the choice into result columns, with the class's own arguments first."""
-        columns, last = super().columns(setting), f"{setting}.spare_biases_and_norms"
-        return dict(sorted(columns.items(), key=lambda item: item[0] == last))
-
-
-class SGD(_OptimizerChoice):
-    """The options of the SGD optimiser."""
-
-    class_name: ClassVar[str] = "SGD"
-
-    name: Literal["sgd"]
-    lr: Amount = 1e-3
-    momentum: Amount = 0.0
-    dampening: Amount = 0.0
-    weight_decay: Amount = 0.0
-    nesterov: Flag = False
-
-    @model_validator(mode="after")
-    def _check_nesterov(self) -> Self:
-        if self.nesterov and (self.momentum == 0 or self.dampening != 0):
-            raise ValueError("nesterov needs momentum. Give a momentum above 0 and no dampening.")
-        return self
-
-
-class _AdamOptions(_OptimizerChoice):
-    """The options that Adam and AdamW have in common."""
-
-    lr: Amount = 1e-3
-    betas: tuple[Beta, Beta] = Field((0.9, 0.999), description="two numbers from 0 to below 1")
-    eps: Amount = 1e-8
-    amsgrad: Flag = False
-
-
-class Adam(_AdamOptions):
-    """The options of the Adam optimiser."""
-
-    class_name: ClassVar[str] = "Adam"
-
-    name: Literal["adam"]
-    weight_decay: Amount = 0.0
-
-
-class AdamW(_AdamOptions):
-    """The options of the AdamW optimiser."""
-
-    class_name: ClassVar[str] = "AdamW"
-
-    name: Literal["adamw"]
-    weight_decay: Amount = 1e-2
-
-
-class RMSprop(_OptimizerChoice):
-    """The options of the RMSprop optimiser."""
-
-    class_name: ClassVar[str] = "RMSprop"
-
-    name: Literal["rmsprop"]
-    lr: Amount = 1e-2
-    alpha: Fraction = 0.99
-    eps: Amount = 1e-8
-    weight_decay: Amount = 0.0
-    momentum: Amount = 0.0
-    centered: Flag = False
-
-
-class Adagrad(_OptimizerChoice):
-    """The options of the Adagrad optimiser."""
-
-    class_name: ClassVar[str] = "Adagrad"
-
-    name: Literal["adagrad"]
-    lr: Amount = 1e-2
-    lr_decay: Amount = 0.0
-    weight_decay: Amount = 0.0
-    initial_accumulator_value: Amount = 0.0
-    eps: Amount = 1e-10
-
-
-class Adadelta(_OptimizerChoice):
-    """The options of the Adadelta optimiser."""
-
-    class_name: ClassVar[str] = "Adadelta"
-
-    name: Literal["adadelta"]
-    lr: Amount = 1.0
-    rho: Fraction = 0.9
-    eps: Amount = 1e-6
-    weight_decay: Amount = 0.0
-
-
-class Muon(_OptimizerChoice):
-    """The options of the Muon optimiser. It trains matrices, so biases and norms are frozen."""
-
-    class_name: ClassVar[str] = "Muon"
-
-    name: Literal["muon"]
-    lr: Amount = 1e-3
-    weight_decay: Amount = 0.1
-    momentum: Fraction = 0.95
-    nesterov: Flag = True
-    ns_steps: Integer = Field(5, ge=1, lt=100, description="a whole number from 1 to 99")
-    adjust_lr_fn: Annotated[Literal["original", "match_rms_adamw"], AnyCase] = Field(
-        "original", description="original or match_rms_adamw"
-    )
-
-
-Optimizer = SGD | Adam | AdamW | RMSprop | Adagrad | Adadelta | Muon
-
-
-class NoSchedule(Choice):
-    """No learning-rate schedule."""
-
-    name: Literal["none"]
-
-
-class _WithWarmup(Choice):
-    """A schedule that may begin with a linear warm-up."""
-
-    warmup_steps: Integer = Field(0, ge=0, description="a whole number, 0 or more")
-
-
-class Constant(_WithWarmup):
-    """A learning rate that stays constant after the warm-up."""
-
-    name: Literal["constant"]
-
-
-class Cosine(_WithWarmup):
-    """A learning rate that falls along a cosine, to `eta_min` at the end of the run."""
-
-    name: Literal["cosine"]
-    eta_min: Amount = 0.0
-
-
-class Step(_WithWarmup):
-    """A learning rate that is multiplied by `gamma` every `step_size` steps, or each epoch."""
-
-    name: Literal["step"]
-    step_size: Count | None = Field(None, description="a number of steps, 1 or more")
-    gamma: Gamma = 0.1
-
-
-class Exponential(_WithWarmup):
-    """A learning rate that is multiplied by `gamma` at every step."""
-
-    name: Literal["exponential"]
-    gamma: Gamma = 0.999
-
-
-class WarmRestarts(_WithWarmup):
-    """A cosine that starts again after `period` steps, or each epoch. Periods grow by `growth`."""
-
-    name: Literal["warm_restarts"]
-    period: Count | None = Field(None, description="a number of steps, 1 or more")
-    growth: Count = 1
-    eta_min: Amount = 0.0
-
-
-class OneCycle(Choice):
-    """A learning rate that rises to the optimiser's `lr`, and then falls far below its start."""
-
-    name: Literal["one_cycle"]
-    pct_start: Real = Field(0.3, gt=0, lt=1, description="a share between 0 and 1")
-    div_factor: Real = Field(25.0, ge=1, description="a number, 1 or more")
-    final_div_factor: Real = Field(1e4, ge=1, description="a number, 1 or more")
-
-
-class Plateau(Choice):
-    """A learning rate that is multiplied by `factor` whenever the loss has stopped falling."""
-
-    name: Literal["plateau"]
-    factor: Real = Field(0.1, gt=0, lt=1, description="a factor between 0 and 1")
-    patience: Integer = Field(10, ge=0, description="a whole number, 0 or more")
-    threshold: Fraction = 1e-4
-    min_lr: Amount = 0.0
-
-
-Schedule = NoSchedule | Constant | Cosine | Step | Exponential | WarmRestarts | OneCycle | Plateau
-
-
-class BuiltInStrategy(Choice):
-    """A strategy from the registry. `_strategy_choice` generates one subclass for each."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle by the strategy's name, since a generated class cannot be imported."""
-        return _unpickle_strategy, (dict(self),)
-
-
-def _unpickle_strategy(values: dict[str, Any]) -> Choice:
-    """Rebuild a built-in strategy's choice from its name and its already validated options."""
-    return _STRATEGIES[values["name"]].model_construct(**values)
-
-
-class Counterpart(Choice):
-    """What torch runs for a built-in strategy of `ours`. It has that one's name and columns."""
-
-    ours: InstanceOf[BuiltInStrategy]
-    arguments: str  # those of the reference's class, as JSON, so that the choice can be hashed
-
-    def options(self) -> dict[str, Any]:
-        """Return the options of our strategy."""
-        return self.ours.options()
-
-    def columns(self, setting: str) -> dict[str, Any]:
-        """Return the columns of our strategy, by which the report pairs the two."""
-        return self.ours.columns(setting)
-
-
-# How a file writes a strategy's option of each Python type.
-_OPTION_TYPES: dict[Any, Any] = {
-    bool: Flag,
-    int: Integer,
-    float: Real,
-    str: Annotated[str, AnyCase],
-    Sequence[int]: Annotated[tuple[Integer, ...], OneOrMore],
-    OptimizerFactory: Optimizer,
-}
-
-
-def _strategy_choice(config: type) -> type[BuiltInStrategy]:
-    """Generate the `Choice` of a built-in strategy from the fields of its dataclass."""
-    fields: dict[str, Any] = {}
-    for option in dataclasses.fields(config) if dataclasses.is_dataclass(config) else ():
-        kind = _OPTION_TYPES[get_args(option.type)[0] if option.default is None else option.type]
-        if option.metadata:
-            kind = Annotated[kind, AfterValidator(functools.partial(check_option, option))]
-        expected = option.metadata.get("expected", "another value")
-        fields[option.name] = kind, Field(option.default, description=expected)
-    choice = create_model(config.__name__, __base__=BuiltInStrategy, **fields)
-    choice.unset = "none" if optimizer_options(choice) else "auto"
-    return choice
-
-
-def optimizer_options(choice: type[Choice]) -> list[str]:
-    """List the options of `choice` that are themselves a choice of optimiser, such as `outer`."""
-    return [name for name, field in choice.model_fields.items() if field.annotation == Optimizer]
 
 
 def _list_options(setting: str, choices: Iterable[type[Choice]]) -> Iterator[str]:
@@ -485,146 +79,18 @@ def _list_options(setting: str, choices: Iterable[type[Choice]]) -> Iterator[str
             yield from _list_options(f"{setting}.{name}", get_args(Optimizer))
 
 
-class NoLink(Choice):
-    """No emulated link, so the transport runs at its own speed."""
-
-    name: Literal["none"]
-
-
-_Rate = Annotated[Real, Field(ge=0.1)]
-_Delay = Annotated[Real, Field(ge=0, le=MAX_LATENCY_MS)]
-_DELAYS = f"milliseconds from 0 to {MAX_LATENCY_MS}"
-_ByRank = BeforeValidator(_by_rank)
-_NotEmpty = Field(min_length=1)
-
-
-class EmulatedLink(Choice):
-    """The bandwidth and the latency of an emulated or a simulated network."""
-
-    unset: ClassVar[str] = "none"
-
-    name: Literal["emulated"]
-    mbit_per_s: Annotated[_Rate | Annotated[tuple[_Rate, ...], _NotEmpty], _ByRank] = Field(
-        description="a bandwidth of 0.1 or more, such as 100, or a list of those by rank"
-    )
-    latency_ms: Annotated[_Delay | Annotated[tuple[_Delay, ...], _NotEmpty], _ByRank] = Field(
-        0.0, description=f"{_DELAYS}, or a list of those by rank"
-    )
-    ranks_per_host: Count = 1
-    host_mbit_per_s: _Rate | None = Field(None, description="none, or a bandwidth of 0.1 or more")
-    host_latency_ms: _Delay = Field(0.0, description=_DELAYS)
-
-    @model_validator(mode="after")
-    def _check_hosts(self) -> Self:
-        if self.ranks_per_host == 1 and (self.host_mbit_per_s or self.host_latency_ms):
-            raise ValueError("a speed within hosts needs hosts. Give a ranks_per_host above 1.")
-        return self
-
-    def options(self) -> dict[str, Any]:
-        """Return the options by name, without those of hosts if there are none."""
-        has_hosts = self.ranks_per_host > 1
-        return {k: x for k, x in super().options().items() if has_hosts or "host" not in k}
-
-
-class NoCompute(Choice):
-    """No model of compute, so each rank takes the time that it really computes."""
-
-    name: Literal["none"]
-
-
-_Milliseconds = Annotated[Real, Field(ge=1e-4, le=1e9)]
-_SlowRank = tuple[Annotated[Integer, Field(ge=0)], Annotated[Real, Field(ge=1, le=1000)]]
-
-
-class PacedCompute(Choice):
-    """How long each rank computes in a step, with the options of `impl.distributed.Compute`."""
-
-    unset: ClassVar[str] = "none"
-
-    name: Literal["paced"]
-    step_ms: _Milliseconds | None = Field(None, description="none, or milliseconds from 0.0001")
-    sample_ms: _Milliseconds | None = Field(None, description="none, or milliseconds from 0.0001")
-    jitter: Real = Field(0.0, ge=0, le=100, description="a share from 0 to 100, such as 0.1")
-    slow: Annotated[frozenset[_SlowRank], BeforeValidator(_as_pairs)] = Field(
-        frozenset(), description="none, or ranks with factors from 1 to 1000, such as {3: 2.0}"
-    )
-
-    def options(self) -> dict[str, Any]:
-        """Return the options by name, with `slow` as a dict in the order of the ranks, or None."""
-        others = self.model_dump(exclude={"name", "slow"})
-        return others | {"slow": dict(sorted(self.slow)) or None}
-
-
-class NoPartition(Choice):
-    """No partition, so the ranks share one order of all samples."""
-
-    name: Literal["none"]
-
-
-class IIDPartition(Choice):
-    """A partition into uniformly random shares."""
-
-    name: Literal["iid"]
-
-
-class DirichletPartition(Choice):
-    """A partition in which each rank draws its mix of the classes."""
-
-    name: Literal["dirichlet"]
-    alpha: Real = Field(Dirichlet.alpha, gt=0, description="a number above 0, such as 0.1")
-
-
-class ByLabelPartition(Choice):
-    """A partition in which each rank has a few classes."""
-
-    name: Literal["by_label"]
-    classes: Count = ByLabel.classes
-
-
-PartitionChoice = NoPartition | IIDPartition | DirichletPartition | ByLabelPartition
-
-
-class NoTarget(Choice):
-    """No figure that a run should reach."""
-
-    name: Literal["none"]
-
-
-class Target(Choice):
-    """A value that the test loss or a test metric should reach."""
-
-    name: Literal["reach"] = "reach"
-    metric: str = Field(description="loss, or the name of one of the task's metrics")
-    value: Real = Field(description="the number to reach")
-
-    def columns(self, setting: str) -> dict[str, Any]:
-        """Flatten the target into the columns `target`, with the metric, and `target.value`."""
-        return {setting: self.metric, f"{setting}.value": self.value}
-
-
-def target_of(columns: Mapping[str, Any]) -> Target | None:
-    """Return the target in a run's columns, which may have it as `target_accuracy`, or None."""
-    if columns["target_accuracy"]:
-        return Target(metric="accuracy", value=columns["target_accuracy"])
-    if columns["target"] == "none":
-        return None
-    return Target(metric=columns["target"], value=columns["target.value"])
-
-
 def _by_name(choices: Any) -> dict[str, type[Choice]]:
     """Index a union of choices by the one name that each accepts."""
     return {get_args(kind.model_fields["name"].annotation)[0]: kind for kind in get_args(choices)}
 
 
-_STRATEGIES = {name: _strategy_choice(config) for name, config in BY_NAME.items()}
-DDP = _STRATEGIES["ddp"](name="ddp")
 # For each setting that has options, its choices by name.
 CHOICES: dict[str, Mapping[str, type[Choice]]] = {
     "task": _by_name(ClassificationTask | RegressionTask | LanguageModelTask),
     "model": _by_name(MLP | CNN | ResNet20 | GPT),
     "optimizer": _by_name(Optimizer),
     "lr_schedule": _by_name(Schedule),
-    "strategy": _STRATEGIES,
+    "strategy": STRATEGIES,
     "partition": _by_name(PartitionChoice),
     "link": _by_name(NoLink | EmulatedLink),
     "compute": _by_name(NoCompute | PacedCompute),
@@ -793,13 +259,8 @@ class Settings(Section):
             elif isinstance(value, Choice):
                 columns |= value.columns(name)
             else:
-                columns[name] = UNSET.get(name) if value in (None, ()) else _as_scalar(value)
+                columns[name] = UNSET.get(name) if value in (None, ()) else as_scalar(value)
         return columns
-
-
-def _as_scalar(value: Any) -> Any:
-    """Return a list or a dict as JSON, to fit in one column, and other values unchanged."""
-    return json.dumps(value) if isinstance(value, tuple | list | dict) else value
 
 
 # The settings that only `impl` has, and those that only torch has.

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from harness.errors import InputError
+from harness.experiment.choices.base import Choice
+from harness.experiment.choices.user_code import UserClass, UserFile
 from harness.experiment.located import Located, quoted
 from harness.experiment.objects import PREFIX, Objects, UserObject
-from harness.experiment.settings import USER_CODE, Choice, UserClass, UserFile
+from harness.experiment.settings import USER_CODE
 from impl.data.labelled import DataError
 from impl.usercode import UserCode
 

@@ -23,9 +23,11 @@ from harness.experiment.building import (
     replicas_of,
     simulation_bytes,
 )
+from harness.experiment.choices.models import GPT, MLP
+from harness.experiment.choices.user_code import AlgorithmFile, ModelFile, UserFile
 from harness.experiment.counterparts import Reference, for_torch
 from harness.experiment.located import Located, quoted
-from harness.experiment.settings import GPT, MLP, AlgorithmFile, ModelFile, Settings, UserFile
+from harness.experiment.settings import Settings
 from harness.experiment.sources import trying
 from harness.tasks.base import BETTER, METRIC_NAME, Direction, Task
 from harness.tasks.data import TaskData
@@ -90,9 +92,8 @@ class Trials:
     def try_model(self, settings: Settings, data: TaskData, values: Mapping[str, Located]) -> None:
         """Run the model, and then the task's loss and metrics, on a few samples."""
         choice, where = settings.model, values["model"].where
-        if isinstance(choice, MLP):  # Its hidden layers may be huge, and suit any data.
-            settings = settings.model_copy(update={"model": MLP(name="mlp", hidden=())})
-        if not self._is_new(settings.model, settings.data_name, settings.optimizer.name):
+        settings = _with_small_model(settings)
+        if not self._is_new(settings.model, settings.data_name):
             return
         task, fw = build_task(settings, data), our_engine(settings)
         inputs = fw.from_numpy(data.standardise(data.train.inputs[:_SAMPLES]))
@@ -108,13 +109,20 @@ class Trials:
             model = build_our_model(settings, data)
             if not any(parameter.requires_grad for parameter in model.parameters()):
                 raise ValueError("it has no parameter to train")
-            build_optimizer(settings.optimizer, model.parameters(), fw)
             output = model.eval()(inputs)
             task.check_output(*map_leaves(from_torch, (output, targets)))
         with trying("task", settings.task, values["task"].where):
             for name, measure in {"loss": task.loss(fw), **task.metrics(fw)}.items():
                 with fw.set_grad_enabled(name == "loss"):
                     _check_result(name, measure(output, targets), fw)
+
+    def try_optimizer(self, settings: Settings, data: TaskData, where: str) -> None:
+        """Check that the optimiser takes the model's parameters. `where` locates the model."""
+        settings = _with_small_model(settings)
+        if self._is_new(settings.model, settings.data_name, settings.optimizer.name):
+            with trying("model", settings.model, where):
+                parameters = build_our_model(settings, data).parameters()
+                build_optimizer(settings.optimizer, parameters, our_engine(settings))
 
     def try_bridge(self, settings: Settings, data: TaskData, values: Mapping[str, Located]) -> None:
         """Check that our runs can train a model that is for torch alone."""
@@ -182,6 +190,13 @@ class Trials:
         is_new = trial not in self._tried
         self._tried.add(trial)
         return is_new
+
+
+def _with_small_model(settings: Settings) -> Settings:
+    """Drop the hidden layers of the built-in `mlp`, which may be huge and suit any data."""
+    if not isinstance(settings.model, MLP):
+        return settings
+    return settings.model_copy(update={"model": MLP(name="mlp", hidden=())})
 
 
 def _checked_metrics(task: Task, fw: ModuleType) -> Metrics:

@@ -8,6 +8,12 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from harness.experiment.building import build_strategy
+from harness.experiment.choices.base import Choice, Section
+from harness.experiment.choices.optimizers import optimizer_options
+from harness.experiment.choices.speeds import EmulatedLink, PacedCompute
+from harness.experiment.choices.tasks import Target, target_of
+from harness.experiment.choices.user_code import AlgorithmFile, UserClass
+from harness.experiment.choices.values import either, folded
 from harness.experiment.datasets import Datasets, dataset_name
 from harness.experiment.located import Located, quoted
 from harness.experiment.settings import (
@@ -16,19 +22,8 @@ from harness.experiment.settings import (
     LIST_OPTIONS,
     UNSET,
     USER_CODE,
-    AlgorithmFile,
-    Choice,
-    EmulatedLink,
-    PacedCompute,
-    Section,
     Settings,
     Simulated,
-    Target,
-    UserClass,
-    either,
-    folded,
-    optimizer_options,
-    target_of,
 )
 from harness.experiment.sources import Sources, names_code
 from harness.experiment.trials import Trials
@@ -116,6 +111,7 @@ def validate_settings(
     metrics = trials.try_task(settings, data, values["task"].where)
     _check_target(settings, metrics, plain.get("target_accuracy", values["target"]))
     trials.try_model(settings, data, values)
+    trials.try_optimizer(settings, data, values["model"].where)
     if settings.framework == "impl":
         if settings.has_torch_model:
             trials.try_bridge(settings, data, values)

@@ -14,7 +14,8 @@ from typing import TypeVar
 import numpy as np
 
 from harness.experiment.building import averaging_period
-from harness.experiment.settings import Muon, NoSchedule, Plateau, Settings
+from harness.experiment.choices.schedules import NoSchedule, Plateau
+from harness.experiment.settings import Settings
 from harness.parity import probing
 from harness.parity.probing import Discrepancy, Rounding, Step
 from harness.results.records import Outcome
@@ -33,7 +34,6 @@ WITHOUT_DROPOUT = "dropout was switched off for the check"
 WITHOUT_LINK = "checked without the link"
 ON_FEW = f"checked on up to {CHECKED_REPLICAS} simulated replicas, without the link"
 ORACLE_ON_CPU = "torch ran on the CPU for the check"
-MUON_UNCHECKED = "Muon's momentum was compared, but not its step, which torch takes in bfloat16"
 BY_DESIGN = "the strategy departs from torch by design"
 
 R = TypeVar("R")
@@ -79,7 +79,8 @@ def check_parity(workers: Workers, settings: Settings) -> Verdict:
         detail += f"; {len(retried)} of {len(worst)} steps retried"
         detail += f", from errors up to {max(retried):.1e}"
     detail += f"; {ORACLE_ON_CPU}" * (workers.oracle(settings).device != settings.device)
-    detail += f"; {MUON_UNCHECKED}" * isinstance(settings.optimizer, Muon)
+    if remark := settings.optimizer.unchecked_step:
+        detail += f"; {remark}"
     return replace(verdict, detail=detail + f"; {WITHOUT_DROPOUT}" * met_dropout)
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from harness.experiment.building import averaging_period, build_schedule
-from harness.experiment.settings import Muon, Settings
+from harness.experiment.settings import Settings
 from harness.ranks.adapter import Arrays, FrameworkAdapter, State, advance, open_adapter, to_array
 from harness.tasks.data import TaskData
 from impl.launcher.job import Job
@@ -223,9 +223,8 @@ def _compare_step(
         _apply_update(adapter, before, step.gradients, is_averaged) for step in (theirs, ours)
     )
     roundings = job.world_size if is_averaged else 1
-    # Rounding to bfloat16 sets two correct steps of Muon some percent apart.
-    is_muon = isinstance(settings.optimizer, Muon)
-    expected = replace(theirs.after, weights={}) if is_muon else theirs.after
+    is_unchecked = settings.optimizer.unchecked_step is not None
+    expected = replace(theirs.after, weights={}) if is_unchecked else theirs.after
     yield from _compare_updates(before, on_theirs, expected, roundings)
     yield from _compare_updates(before, ours.after, on_ours, roundings)
 

@@ -14,15 +14,11 @@ import torch
 import torch.distributed as dist
 
 import impl
-from harness.experiment.building import (
-    build_loop_config,
-    build_model,
-    build_schedule,
-    build_task,
-    parameter_groups,
-)
+from harness.experiment.building import build_loop_config, build_model, build_schedule, build_task
+from harness.experiment.choices.schedules import Plateau
+from harness.experiment.choices.strategies import Counterpart
 from harness.experiment.counterparts import SPLITTING
-from harness.experiment.settings import Counterpart, Plateau, Settings
+from harness.experiment.settings import Settings
 from harness.ranks.adapter import (
     Array,
     Arrays,
@@ -48,7 +44,7 @@ from impl.data.order import local_slice
 from impl.data.samples import Tensors
 from impl.distributed.world import World
 from impl.launcher.job import Job
-from impl.train.loop import Epoch, first_steps
+from impl.train.loop import Epoch, first_steps, step_plateau
 from impl.train.modes import evaluating
 from impl.train.sources.base import BatchSource, Place, Steps
 from impl.train.state import EpochResult, Evaluation, TrainState
@@ -126,7 +122,7 @@ class Reference(FrameworkAdapter):
         self._loss = self._training_loss()
         self.strategy = self._new_strategy()
         self.model = self.strategy.model
-        groups = parameter_groups(choice, self.strategy.parameters.values())
+        groups = choice.groups(self.strategy.parameters.values())
         self.optimizer = self.strategy.optimizer(choice.class_name, groups, **choice.arguments())
         self._set_schedule(build_schedule(torch, self.optimizer, settings))
         self.replica = self._new_replica(compile=settings.torch_compile)
@@ -182,10 +178,8 @@ class Reference(FrameworkAdapter):
         labels = {"train": self._train, **self._scored}.items()
         resident = {name: Tensors(impl.from_numpy(to_array(x.labels))) for name, x in labels}
         scored = self._sources(settings, resident, self._place)
-        train, state = (
-            scored.pop("train"),
-            TrainState(self.model, self.optimizer, seed=settings.seed),
-        )
+        train = scored.pop("train")
+        state = TrainState(self.model, self.optimizer, self.schedule, settings.seed)
         first_steps(train, state, config)  # Ours too has its first window before the clock starts.
         for state.epoch in range(config.epochs):
             self._epoch, state.stats = state.epoch, Stats()
@@ -196,12 +190,9 @@ class Reference(FrameworkAdapter):
                 if config.is_evaluation_due(state.steps, state.epoch + 1, epoch.is_over):
                     scores = {name: self._evaluate(name, x) for name, x in scored.items()}
                     yield Evaluation(state.steps, state.epoch + 1, state.stats, scores)
-                watched = scores.get("validation")
-                if "validation" not in scored and epoch.is_over:
-                    watched = state.stats
-                if watched and isinstance(settings.lr_schedule, Plateau):
-                    self.schedule.step(watched.means["loss"])
-            yield EpochResult(state.epoch + 1, state.stats, None, settings.workers, None)
+                result = EpochResult(state.epoch + 1, state.stats, None, settings.workers, None)
+                step_plateau(state, scored, scores, result if epoch.is_over else None)
+            yield result
 
     def to_float64(self) -> None:
         """Compute in float64 from now on, if the model and the loss can."""

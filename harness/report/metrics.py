@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from harness.experiment.settings import Target
+from harness.experiment.choices.tasks import Target
 from harness.report.table import range_text
 
 _DIGITS = 4  # significant digits of a metric other than accuracy

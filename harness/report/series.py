@@ -13,9 +13,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import pandas as pd
 
+from harness.experiment.choices.tasks import Target, target_of
 from harness.experiment.counterparts import ALONE, EXACT, NAMES, reference_name, sends_less
 from harness.experiment.labels import Columns, by_rank, covers, label
-from harness.experiment.settings import Target, target_of
 from harness.parity.checking import BY_DESIGN
 from harness.report.metrics import Metric
 from harness.results.reading import Results

@@ -10,7 +10,8 @@ from statistics import median
 import numpy as np
 
 from harness.experiment.building import build_partition, replicas_of
-from harness.experiment.settings import Settings, target_of
+from harness.experiment.choices.tasks import target_of
+from harness.experiment.settings import Settings
 from harness.ranks.training import RankResult
 from harness.results.records import Curves, EpochRecord, EvaluationRecord, RunRecord
 from harness.tasks.base import Direction

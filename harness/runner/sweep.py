@@ -12,9 +12,12 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 
 from harness.experiment.building import build_strategy, our_engine, own_generator, replicas_of
+from harness.experiment.choices.base import Choice
+from harness.experiment.choices.models import CNN, GPT, MLP
+from harness.experiment.choices.strategies import DDP, Counterpart
 from harness.experiment.counterparts import ALIKE, EXACT, UNLIKE, for_torch, reference_name
 from harness.experiment.plan import Run
-from harness.experiment.settings import CNN, DDP, GPT, MLP, Choice, Counterpart, Settings
+from harness.experiment.settings import Settings
 from harness.parity.checking import (
     BY_DESIGN,
     CHECKED_REPLICAS,

@@ -103,8 +103,7 @@ def fit(
     The scores of `validation` go into each epoch's entry of the history. The named parts in
     `scored` are evaluated whenever the config says so, into `state.evaluations`.
 
-    A `ReduceLROnPlateau` is stepped after each evaluation of the part named "validation". Without
-    that part, it is stepped after each epoch, on its validation or else on its training figures.
+    `step_plateau` says when a `ReduceLROnPlateau` is stepped.
     """
     periods = (*config.pauses, config.sample_every, config.evaluate_every)
     if state.order != (order := config.order(train.description)):
@@ -129,10 +128,7 @@ def fit(
                 state.evaluations += [Evaluation(state.steps, state.epoch + 1, state.stats, scores)]
             if epoch.is_over:
                 _end_epoch(engine, state, validation, config)
-            if state.plateau and "validation" in (scored or ()):
-                _step_plateau(state, scores.get("validation"))
-            elif state.plateau and epoch.is_over:
-                _step_plateau(state, state.history[-1].validation or state.history[-1].train)
+            step_plateau(state, scored or (), scores, state.history[-1] if epoch.is_over else None)
             yield stats
 
 
@@ -150,9 +146,20 @@ def watched_figure(mode: str, names: Collection[str]) -> str:
     return metrics[0]
 
 
-def _step_plateau(state: TrainState, stats: Stats | None) -> None:
-    """Step the schedule on any new figures. They are pooled, so all ranks decide alike."""
-    if stats:
+def step_plateau(
+    state: TrainState,
+    parts: Collection[str],
+    scores: Mapping[str, Stats],
+    ended: EpochResult | None,
+) -> None:
+    """Step a `ReduceLROnPlateau` after an interval, if that gave the figures which it watches.
+
+    If one of the scored `parts` is named "validation", those are its `scores`. Otherwise they are
+    the validation figures of an epoch that has `ended`, or else its training figures. All of them
+    are pooled, so the ranks decide alike.
+    """
+    of_epoch = ended and (ended.validation or ended.train)
+    if state.plateau and (stats := scores.get("validation") if "validation" in parts else of_epoch):
         state.plateau.step(stats.means[watched_figure(state.plateau.mode, stats.means)])
 
 

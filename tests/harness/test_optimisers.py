@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from harness.errors import InputError
-from harness.parity.checking import MUON_UNCHECKED
 
 slow = pytest.mark.slow
 TINY = "workers=2", "model.hidden=8", "train_samples=128", "batch_size=32"
@@ -45,7 +44,7 @@ def test_a_plateau_lowers_the_rate_at_the_same_step_in_both_frameworks(sweep, fl
 def test_muon_trains_the_matrices_and_the_verdict_says_what_was_compared(sweep):
     results = sweep(*TINY, "optimizer={name: muon, lr: 0.05}", "max_grad_norm=1")
     assert results.runs["parity"].eq("pass").all(), results.runs[["error", "parity_detail"]].values
-    assert MUON_UNCHECKED in results.runs["parity_detail"][0]
+    assert "momentum was compared, but not its step" in results.runs["parity_detail"][0]
     for _, evaluations in results.evaluations.groupby("run_id"):
         assert evaluations["test_loss"].is_monotonic_decreasing
 

@@ -5,7 +5,10 @@ import psutil
 import pytest
 import torch
 
-from harness.experiment.settings import MLP, SGD, NoSchedule, Settings
+from harness.experiment.choices.models import MLP
+from harness.experiment.choices.optimizers import SGD
+from harness.experiment.choices.schedules import NoSchedule
+from harness.experiment.settings import Settings
 from harness.ranks.adapter import open_adapter
 from reference_torch.models import mlp
 
