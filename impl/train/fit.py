@@ -1,6 +1,7 @@
 """What `Trainer.fit` and `Trainer.evaluate` do: drive the ranks, with callbacks and a monitor."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -113,6 +114,11 @@ class Fit(Driver):
         self._monitor._follow(state)
         if not state.step:
             self._workers.executor.log_event({"step": state.steps, **self._monitor.epochs[-1]})
+            if math.isnan(state.history[-1].train.seconds):
+                self._monitor._warn(
+                    f"Epoch {state.epoch} has no time or speed, since a part of it was simulated "
+                    "and a part was real. To time an epoch, resume it with the same transport."
+                )
         due = [x.on_step for x in self._step_callbacks if state.is_at_multiple_of([x.every])]
         due += [] if state.step else [callback.on_epoch_end for callback in self._callbacks]
         if not due:

@@ -13,11 +13,15 @@ from impl.parallel.mesh import all_gather_stacked
 from impl.parallel.objective import Sums
 
 _NOT_STALE = Staleness()
+_TIMES = ("seconds", "compute_s", "communication_s")
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Samples, losses, metrics, times and bytes, which are the same on every rank and add up."""
+    """Samples, losses, metrics, times and bytes, which are the same on every rank and add up.
+
+    Real and virtual times do not add up, so a sum that has both has NaN for its times.
+    """
 
     samples: int = 0
     sums: Mapping[str, float] = field(default_factory=dict)  # Of the loss and each metric, by name.
@@ -45,6 +49,8 @@ class Stats:
                 totals[name] = {key: ours.get(key, 0) + each for key, each in theirs.items()}
             else:
                 totals[name] = ours + theirs
+        if totals["simulated"] and any(x.seconds and not x.simulated for x in (self, other)):
+            totals |= dict.fromkeys(_TIMES, math.nan)
         return Stats(**totals)
 
     @property

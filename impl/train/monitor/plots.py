@@ -37,11 +37,12 @@ def draw(figure: "Figure", epochs: Rows, samples: Rows) -> "Figure":
     """Redraw `figure` from a monitor's rows, and return it.
 
     It has a panel for the loss, for each metric, for the speed and for the time spent
-    communicating.
+    communicating. Real and virtual times never share an axis, so the last two panels have only the
+    rows with the kind of time that the latest row has.
     """
     columns = dict.fromkeys(["train_loss", *(k for row in (*epochs, *samples[-1:]) for k in row)])
     panels = {x: x.removeprefix("train_") for x in columns if x.startswith("train_")} | _SPEEDS
-    if "simulated" in columns:
+    if is_simulated := any("simulated" in row for row in (samples or epochs)[-1:]):
         panels |= {column: f"{title}, simulated" for column, title in _SPEEDS.items()}
     rows = math.ceil(len(panels) / 2)
     figure.clear()
@@ -49,8 +50,9 @@ def draw(figure: "Figure", epochs: Rows, samples: Rows) -> "Figure":
     for position, (column, title) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, 2, position, xlabel="epoch")
         axes.set_ylabel(title, parse_math=False)
-        _plot_column(axes, samples, column, **_INTERVAL_STYLE)
-        _plot_column(axes, epochs, column, **_TRAIN_STYLE)
+        for series, style in ((samples, _INTERVAL_STYLE), (epochs, _TRAIN_STYLE)):
+            alike = [row for row in series if ("simulated" in row) == is_simulated]
+            _plot_column(axes, alike if column in _SPEEDS else series, column, **style)
         if column in _SPEEDS:
             axes.set_ylim(0, 1 if column == "communication_share" else None)
         else:

@@ -133,6 +133,34 @@ def test_a_run_repeats_and_resumes_with_the_same_times_and_bits(tmp_path, strate
     assert run(tmp_path) == (weights, rows)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_epoch_on_both_a_real_and_a_virtual_clock_has_no_time(tmp_path, order):
+    def run(options, **more):
+        with trainer(2, checkpoints=tmp_path, monitor=Monitor(3), **options) as made:
+            return made.fit(DATA, 2, 25, **more)
+
+    first, second = [{"transport": "auto", "compute": None}, {}][::order]
+    run(first, callbacks=[StopAt()])
+    with pytest.warns(RuntimeWarning, match="Epoch 1 has no time.*simulated") as caught:
+        monitor = run(second)
+    assert len(caught) == 1
+    split, whole = monitor.epochs
+    for name in ("epoch_time_s", "samples_per_s", "communication_share"):
+        assert np.isnan([split[name], whole[name]]).tolist() == [True, False]
+    assert split["train_loss"] == epoch(2)["train_loss"]
+    assert ("simulated" in whole) == (order == 1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_plot_has_only_the_speeds_of_the_latest_clock(order):
+    monitor = Monitor()
+    speeds = [{"samples_per_s": 1}, {"samples_per_s": 2, "simulated": True}][::order]
+    monitor.epochs += [{"epoch": n, "train_loss": 1, **x} for n, x in enumerate(speeds, 1)]
+    loss, speed, _ = monitor.plot().axes
+    assert [[*axes.lines[0].get_xdata()] for axes in (loss, speed)] == [[1, 2], [2]]
+    assert speed.get_ylabel().endswith("simulated") == (order == 1)
+
+
 def test_the_parameter_server_uses_each_sample_once_and_reports_its_staleness():
     def summed(output, targets):
         return targets.sum(), targets.numel() / 250
