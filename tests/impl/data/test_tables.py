@@ -167,6 +167,34 @@ def test_what_is_no_sample_or_no_feature_is_left_out_with_a_warning(warning):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize(
+    ("columns", "comment"),
+    [
+        ({"kind": KIND, "a": A, "b": B}, "#cat,1,2"),
+        ({"kind": KIND, "a": A, "b": B}, "# checked, twice, by hand"),
+        ({"kind": KIND, "a": A, "b": B}, "# a note, with a comma"),
+        ({"kind": KIND, "a": A, "b": B}, "#####"),
+        (PETS, "#1.5,2,cat"),
+        (PETS, "# 1,2,3,4,5"),
+    ],
+)
+def test_comments_among_the_rows_are_left_out_with_a_warning(columns, comment, header):
+    lines = text(columns, header=header).splitlines()
+    file = saved("\n".join([*lines[:4], comment, *lines[4:35], comment, *lines[35:]]))
+    with pytest.warns(UserWarning, match="t.csv:5: left out 2 rows with a comment after #"):
+        assert_holds(read(file), [A, B], KIND)
+
+
+def test_values_may_start_with_a_hash_but_only_some_doing_so_is_warned_of():
+    colours = np.where(BIT, "#ff0000", "#000000")
+    assert_holds(read(saved({"label": colours, "a": A})), [A], colours)
+    for other in ("#ff0000", "#"):
+        colours = np.where(BIT, other, "red")
+        with pytest.warns(UserWarning, match="t.csv:4: it starts with #, but was read as a sample"):
+            assert_holds(read(saved({"label": colours, "a": A})), [A], colours)
+
+
 @pytest.mark.parametrize("label", ["mark", " MARK", 1, -2])
 def test_label_is_a_name_or_a_position(label):
     loaded = read(saved({"class": A, "Mark": BIT, "b": B}), label)
@@ -327,9 +355,10 @@ def test_text_that_is_not_utf8_stays_distinct():
     assert_holds(read(saved(content)), [A], np.where(BIT, r"th\xe9", r"th\xe8"))
 
 
-def test_a_first_line_that_counts_the_columns_is_warned_of():
+@pytest.mark.parametrize("columns", [(BIT, ORDER, ORDER[::-1] + 1), (BIT, A)])
+def test_a_first_line_that_counts_the_columns_is_warned_of(columns):
     with pytest.warns(UserWarning, match="t.csv:1: it was read as a sample, but may be a header"):
-        read(saved({0: BIT, 1: ORDER, 2: ORDER[::-1] + 1}), 0)
+        read(saved(dict(enumerate(columns))), 0)
 
 
 def test_only_alike_columns_are_an_image():

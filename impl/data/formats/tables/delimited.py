@@ -20,6 +20,7 @@ from impl.data.formats.files import opened, peek
 from impl.data.formats.tables.cells import MISSING, check_decimal_marks, is_word, text_column
 from impl.data.formats.tables.labels import is_label_name
 from impl.data.formats.tables.layout import Layout, find_layout, split, trimmed
+from impl.data.formats.tables.rows import leave_out_comments
 from impl.data.formats.tables.table import Column, Table
 from impl.data.labelled import DataError, Places, warn
 
@@ -45,8 +46,9 @@ def read(file: Path, label: str | int | None) -> Table:
         raise DataError(file, f"it is not a CSV file ({cause}). Save it as one.") from None
     if captions := layout.start - bool(layout.header):
         table.note(f"Left out of {file.name}", [f"{captions} line{'s' * (captions > 1)} of titles"])
+    leave_out_comments(table)
     first = [column.cell(0) for column in table.columns]
-    if not layout.header and len(first) > 2 and first == list(map(str, range(len(first)))):
+    if not layout.header and first == list(map(str, range(len(first)))):
         doubt = "it was read as a sample, but may be a header of column numbers. If so, remove it."
         warn(table.locate(0), doubt)
     # Semicolons separate values in the locales that write a decimal comma.
@@ -170,6 +172,8 @@ def _evened(first: str, rest: Iterator[str], layout: Layout, where: str) -> str:
     except csv.Error:
         raise DataError(where, "a quote is not closed. Close it, or remove it.") from None
     filled = trimmed(cells)
+    if first.startswith("# ") and not len(filled) <= layout.width <= len(cells):
+        filled = filled[:1]  # The delimiters in a comment are only punctuation.
     is_remark = len(filled) == 1 and is_word(filled[0])  # It is left out later.
     if len(filled) > layout.width or (len(cells) < layout.width and not is_remark):
         cause = "Remove the extra ones, or quote the text that has a delimiter"
