@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from reference_torch.devices import CPU, synchronize
 from reference_torch.group import barrier
 from reference_torch.losses import Measure, cross_entropy, with_denominator
+from reference_torch.models import fixed_buffers
 from reference_torch.strategies.ddp import DDP
 
 _WARM_UP_STEPS = 5  # DDP rebuilds its buckets in the first ones
@@ -176,8 +177,9 @@ class Replica:
         """
         weights, state = copy.deepcopy((self.model.state_dict(), self.optimizer.state_dict()))
         batches = torch.arange(len(train.labels), device=self.device).split(batch_size)
-        for batch in (batches[-1], *[batches[0]] * _WARM_UP_STEPS):
-            self._update(train, batch)
+        with fixed_buffers(self.model):
+            for batch in (batches[-1], *[batches[0]] * _WARM_UP_STEPS):
+                self._update(train, batch)
         # A model that reads its tensors' values is compiled again and again, up to torch's limit.
         for batch in batches if self._is_compiled else ():
             compilations = self.compilations()

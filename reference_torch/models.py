@@ -4,7 +4,8 @@ import copy
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -77,6 +78,28 @@ def gpt(
 def copy_of(model: nn.Module) -> nn.Module:
     """Return a deep copy of a model, which may keep a Python module such as `torch` itself."""
     return copy.deepcopy(model, {id(module): module for module in list(sys.modules.values())})
+
+
+@contextmanager
+def fixed_buffers(model: nn.Module) -> Iterator[None]:
+    """Raise RuntimeError if the block creates or resizes a buffer of the model's `state_dict`.
+
+    No earlier state could be loaded after that, as it must be after a warm-up.
+    """
+
+    def shapes() -> dict[str, torch.Size]:
+        saved = model.state_dict()
+        return {name: x.shape for name, x in model.named_buffers() if name in saved}
+
+    before = shapes()
+    yield
+    for name, shape in shapes().items():
+        if before.get(name) != shape:
+            raise RuntimeError(
+                f"the model's forward pass creates or resizes the buffer {name}, so the torch "
+                "reference cannot load the first weights. Register it in __init__ with its final "
+                "shape, or with persistent=False if it need not be saved."
+            )
 
 
 def to_channels_last(model: nn.Module, images: Tensor) -> bool:

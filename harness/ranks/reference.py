@@ -214,7 +214,8 @@ class Reference(FrameworkAdapter):
 
     def step(self, batch: Array) -> float:
         """Take one step without dropout, and return the global batch's loss."""
-        with WithoutDropout() as dropout, self._noting_local_gradients():
+        noting = self._noting_local_gradients()
+        with models.fixed_buffers(self.model), WithoutDropout() as dropout, noting:
             sums = self.replica.steps(self._train, [torch.tensor(batch, device=self.device)])
         self.met_dropout |= dropout.met
         total, denominator = map(self.replica.total, sums)
@@ -344,7 +345,7 @@ class Reference(FrameworkAdapter):
     def _training_loss(self) -> Measure:
         """Return the task's loss, with its denominator only if the ranks have to exchange that."""
         loss, train, size = self._measures["loss"], self._train, self._settings.batch_size
-        with evaluating(self.model), torch.no_grad():
+        with evaluating(self.model), torch.no_grad(), models.fixed_buffers(self.model):
             output = self.model(train.inputs[:size])
             is_uneven = weighs_unevenly(loss, output, train.labels[:size], train.labels)
         return with_denominator(loss) if is_uneven else loss

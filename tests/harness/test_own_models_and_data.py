@@ -290,6 +290,33 @@ def test_a_result_that_depends_on_the_worker_count_is_marked(sweep, layer, cause
     assert any(f"worker count, through {cause}." in note for note in table.notes) == bool(cause)
 
 
+LATE_BUFFER = """
+def build(fw, shape, classes):
+    class Net(fw.nn.Linear):
+        def forward(self, x):
+            if {when} and not hasattr(self, "seen"):
+                self.register_buffer("seen", fw.zeros(()))
+            return super().forward(x.flatten(1))
+
+    return Net(784, classes)
+"""
+
+
+@pytest.mark.parametrize("when", ["self.training", "True"])
+def test_the_reference_names_a_buffer_that_a_forward_pass_creates(sweep, when):
+    Path("m.py").write_text(LATE_BUFFER.format(when=when))
+    (error,) = sweep("model=m.py:build", "framework=torch", "workers=2").runs["error"]
+    first_line = error.partition("\n")[0]
+    assert "creates or resizes the buffer seen" in first_line
+    assert "Register it in __init__" in first_line
+
+
+def test_the_parity_check_names_a_buffer_that_a_step_creates(check):
+    Path("m.py").write_text(LATE_BUFFER.format(when="self.training"))
+    with pytest.raises(impl.distributed.RankError, match="creates or resizes the buffer seen"):
+        check("model=m.py:build", "workers=1")
+
+
 def test_an_algorithm_of_ones_own_is_swept_like_ours(sweep):
     results = sweep("transport=tcp", f"algorithm=[hub, {ROOT}/examples/butterfly.py:butterfly]")
     runs = results.runs[results.runs["framework"] == "impl"]
