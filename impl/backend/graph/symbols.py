@@ -127,7 +127,11 @@ class Symbol(NDArrayOperatorsMixin):
         """Convert to another dtype."""
         if (dtype := np.dtype(dtype)) == self.dtype:
             return self.copy() if copy else self
-        is_of_halves = {self.dtype.char, dtype.char} == {"e", "f"} and self.graph.is_in_fused
+        from impl.backend.native.machine import CONVERTS_HALVES  # This loads LLVM.
+
+        # Without the processor's own instructions, the code would call a function that is absent.
+        may_cast_halves = self.graph.is_in_fused and CONVERTS_HALVES
+        is_of_halves = {self.dtype.char, dtype.char} == {"e", "f"} and may_cast_halves
         is_known = self.dtype.kind in "biu" or self.dtype in _FLOATS
         widens = is_known and dtype in (*_FLOATS, _BOOL)
         if not (is_of_halves or widens or (self.dtype.kind in "biu" and dtype in _NUMBERS)):
@@ -306,6 +310,8 @@ def _converted(operand: Any, dtype: Any) -> View | Constant:
         return operand.astype(dtype, copy=False).view
     if not isinstance(operand, int | float | np.generic):
         raise UntraceableError(f"{type(operand).__name__} cannot be traced")
+    if dtype == np.float16:  # Numbers arrive as float64, and x86 has no instruction for that cast.
+        raise UntraceableError("a number cannot be traced as float16")
     return Constant(dtype, np.array(operand, dtype).tobytes())
 
 

@@ -63,8 +63,9 @@ def launch_for(
     """
     assert group.direct
     direct, kind, options = group.direct, collective.kind, collective.options
+    floats = "efd" if machine.CONVERTS_HALVES else "fd"
     adds_floats = options in ((ReduceOp.SUM,), (ReduceOp.AVG,)) and all(
-        array.dtype.char in "efd" for array in outputs
+        array.dtype.char in floats for array in outputs
     )
 
     def launch(only: Round, routine: Callable[..., None], *args: Any) -> Launch:

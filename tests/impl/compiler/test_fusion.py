@@ -11,7 +11,9 @@ from hypothesis import given, settings, strategies as st
 
 import impl
 from impl import nn
-from impl.backend.native import runtime
+from impl.backend.cpu.layers import add_halves
+from impl.backend.graph.fused import fused
+from impl.backend.native import machine, runtime
 from impl.backend.threads import limited_threads
 from tests.impl.compiler.twins import agree, bits, training
 from tests.impl.test_programs import IN_PLACE, PURE, STEPS as BASIC, VIEWS
@@ -214,6 +216,26 @@ def test_a_copy_that_was_recorded_on_overlapping_tensors_replays_on_others(dtype
         return tables
 
     assert agree(program).replays == 1
+
+
+def test_a_step_may_write_numbers_into_half_precision(device):
+    def fill(x):
+        table = impl.zeros_like(x)
+        table[1] = 1.5
+        return table, x.clone().fill_(2)
+
+    def program(wrap):
+        step = wrap(fill)
+        return [step(impl.randn(3, 5, device=device).half()) for _ in range(2)]
+
+    assert agree(program).replays == 1
+
+
+def test_numpy_adds_halves_on_a_processor_that_cannot_convert_them(monkeypatch):
+    monkeypatch.setattr(machine, "CONVERTS_HALVES", False)
+    monkeypatch.setattr(runtime, "Table", None)  # No generated code may run.
+    halves = np.arange(4, dtype=np.float16)
+    assert fused(add_halves.__wrapped__)(halves, halves).tolist() == [0, 2, 4, 6]
 
 
 def test_a_copy_between_overlapping_views_reads_before_it_writes():
