@@ -1,4 +1,4 @@
-"""Finding the rows of a table that are no samples: comments, remarks, and a spreadsheet's totals."""
+"""Finding the rows of a table that are no samples: comments, remarks and totals."""
 
 import itertools
 
@@ -33,9 +33,7 @@ def leave_out_comments(table: Table) -> None:
         value = first.cell(row).lstrip("#")
         comments[row] = value in first.word_counts if first.is_text else is_number(value)
     if (kept := marked & ~comments).any():
-        doubt = (
-            "it starts with #, but was read as a sample. If such rows are comments, remove them."
-        )
+        doubt = "it starts with #, but was read as a sample. Remove any rows that are comments."
         warn(table.locate(int(kept.argmax())), doubt)
     table.leave_out(comments, "with a comment after #")
 
