@@ -2,7 +2,7 @@
 
 | Module | Job |
 |---|---|
-| `series`, `metrics`, `comparison` | Pool the runs, and pair ours with torch's |
+| `series`, `pairs`, `metrics`, `comparison` | Pool the runs, and pair ours with torch's |
 | `study` | Tunes, finds what the sweep asks, and ranks the answers |
 | `summary`, `against_torch` | Write the title and the opening sentences |
 | `tables`, `fastest`, `devices`, `plots` | Make the tables and the figures |

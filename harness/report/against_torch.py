@@ -10,8 +10,9 @@ import pandas as pd
 from harness.experiment.labels import counted, label
 from harness.report.comparison import Folder
 from harness.report.fastest import Fastest, fastest_at_equal_cores, problem_axes
+from harness.report.pairs import Cell, Pair
 from harness.report.sentence import Sentence, all_of
-from harness.report.series import Cell, Pair, group_by
+from harness.report.series import group_by
 from harness.report.shares import shares_in
 from harness.report.table import factor_text, range_text
 

@@ -14,7 +14,8 @@ import pandas as pd
 from harness.experiment.labels import Condenser, as_asked, covers, label, setting_names, varying
 from harness.experiment.settings import COOPERATION, OURS_ONLY
 from harness.report.metrics import Metric
-from harness.report.series import Cell, Group, Pair, Row, Series, all_series, are_bridged, group_by
+from harness.report.pairs import Cell, Pair
+from harness.report.series import Group, Row, Series, all_series, are_bridged, group_by
 from harness.report.study.design import Study, study_of
 from harness.report.study.scaling import Scalings, scalings_of
 from harness.report.study.tuning import Tuning, tune

@@ -12,7 +12,8 @@ import pandas as pd
 from harness.experiment.labels import label, varying
 from harness.experiment.settings import COOPERATION, OURS_ONLY, THEIRS_ONLY
 from harness.report.comparison import Comparison
-from harness.report.series import Cell, Series, all_series, group_by
+from harness.report.pairs import Cell
+from harness.report.series import Series, all_series, group_by
 from harness.report.table import Table, median_text, ratio_text, setting_text
 
 # The settings that say how the work is done, rather than which model is trained on which batches.

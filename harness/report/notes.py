@@ -8,8 +8,9 @@ import pandas as pd
 from harness.experiment.labels import counted, listed, strategy_name
 from harness.parity.checking import BY_DESIGN, ON_FEW, ORACLE_ON_CPU, WITHOUT_DROPOUT, WITHOUT_LINK
 from harness.report.comparison import Comparison, Folder
+from harness.report.pairs import Cell
 from harness.report.sentence import first_few
-from harness.report.series import Cell, Series, all_series
+from harness.report.series import Series, all_series
 from harness.results.reading import Results
 
 

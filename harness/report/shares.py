@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from harness.report.series import Cell, Series
+from harness.report.pairs import Cell
+from harness.report.series import Series
 
 
 class Shares(NamedTuple):

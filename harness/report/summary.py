@@ -15,8 +15,9 @@ from harness.report.comparison import Comparison, Folder
 from harness.report.fastest import scalings
 from harness.report.metrics import Metric
 from harness.report.notes import on_the_engine
+from harness.report.pairs import Cell
 from harness.report.sentence import Sentence, all_of
-from harness.report.series import Cell, Series, all_series, group_by, pooled_parity
+from harness.report.series import Series, all_series, group_by, pooled_parity
 from harness.report.study.scaling import limits_of_scaling
 from harness.report.study.sentences import choices, winners
 from harness.report.table import factor_text, number_text

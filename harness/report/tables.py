@@ -6,7 +6,8 @@ from itertools import zip_longest
 from harness.report.comparison import Comparison, Folder
 from harness.report.metrics import Metric
 from harness.report.notes import notes_on, on_paced_times
-from harness.report.series import Cell, Pair, Series, all_series
+from harness.report.pairs import Cell, Pair
+from harness.report.series import Series, all_series
 from harness.report.shares import shares_in
 from harness.report.table import MISSING, Table, median_text, ratio_text, setting_text
 

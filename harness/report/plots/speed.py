@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from matplotlib.axes import Axes
 
+from harness.report.pairs import Cell, Pair
 from harness.report.plots.bars import RANGES, Bar, Segment, bar_pages, median_bar
 from harness.report.plots.drawing import Palette, Plot, star_note
 from harness.report.plots.lines import Chart, Line, Panel, line_pages, remarks_on, ticks_at
-from harness.report.series import Cell, Group, Pair, Series, group_by, series_by_name
+from harness.report.series import Group, Series, group_by, series_by_name
 from harness.report.table import number_text
 
 _GREYS = "#BBBBBB", "#444444"  # Colours are kept for the series.

@@ -14,7 +14,7 @@ from harness.report.table import factor_text
 
 _MAX_VERDICTS = 12  # More rankings than this are left to the table.
 _MAX_NAMED = 8  # A sentence on tuning names this many series.
-_ONE_SEED = "With one seed, the spread is unknown."
+ONE_SEED = "With one seed, the spread is unknown."
 
 
 def winners(study: Study) -> Iterator[Sentence]:
@@ -56,7 +56,7 @@ def _tally(rankings: list[Ranking], where: str, noun: str) -> str:
     remarks = [listed([first, *(f"{other} {where} {n}" for other, n in others)]) + "."]
     if undecided := total - wins.total():
         remarks.append(f"{where.capitalize()} {undecided}, there was no clear winner.")
-    remarks += [_ONE_SEED] * (not has_spread)
+    remarks += [ONE_SEED] * (not has_spread)
     if shared := sum(map(_is_oversubscribed, rankings)):
         remarks.append(f"{where.capitalize()} {shared}, ranks had to share a core or a GPU.")
     return " ".join(remarks)
@@ -71,7 +71,7 @@ def _verdict(ranking: Ranking) -> str:
     """Say who leads a ranking, by how much and how surely, and who is missing from it."""
     remarks = [_lead(ranking) if ranking.ranked else "none could be ranked."]
     if ranking.ranked and not ranking.has_spread:
-        remarks.append(_ONE_SEED)
+        remarks.append(ONE_SEED)
     able = [series for series in ranking.contenders if not obstacle(series)]
     missed = [series for series in able if ranking.cost(series) == math.inf]
     for always, alike in group_by(missed, lambda x: x.seconds_to_target.min() == math.inf).items():

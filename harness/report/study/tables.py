@@ -10,7 +10,7 @@ from harness.report.notes import on_paced_times, on_the_engine
 from harness.report.series import Series
 from harness.report.study.design import Study
 from harness.report.study.ranking import Ranking, criteria_text
-from harness.report.study.sentences import tuning_axes
+from harness.report.study.sentences import ONE_SEED, tuning_axes
 from harness.report.study.tuning import Tuning, across_links
 from harness.report.table import (
     MISSING,
@@ -129,7 +129,7 @@ def _notes(study: Study, folder: Folder) -> Iterator[str]:
     if any(ranking.close for ranking in rankings):
         yield "= marks the places that are within the spread of the leader's runs."
     if not all(ranking.has_spread for ranking in rankings):
-        yield "With one seed, the spread is unknown."
+        yield ONE_SEED
     if any(x.seconds_to_target.eq(math.inf).any() for x in contenders):
         yield "A run that missed the target counts as the slowest."
     if folder.tunings:
