@@ -8,8 +8,9 @@ import numpy as np
 import impl
 from harness.tasks.base import Reading
 from harness.tasks.data import IGNORED, Array, TaskData, hold_out
-from impl.data.columns import as_columns
+from impl.data.columns import as_columns, is_array_like
 from impl.data.labelled import HELD_OUT, Split
+from impl.data.targets import one_class_each
 
 _EXPECTED = (
     "it must return (inputs, targets), a pair (train, test) of those or of data sets, a DataFrame "
@@ -61,20 +62,15 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
 
 
-def _is_array(value: Any) -> bool:
-    """Say whether NumPy can convert `value` directly, as it can a tensor or a DataFrame."""
-    return hasattr(value, "__array__")
-
-
 def _is_data_set(value: Any) -> bool:
     """Say whether `value` gives its samples by index, and is no array or plain container."""
     is_indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
-    return is_indexed and not (_is_array(value) or isinstance(value, tuple | list | dict | str))
+    return is_indexed and not (is_array_like(value) or isinstance(value, tuple | list | dict | str))
 
 
 def _is_part(value: Any) -> bool:
     """Say whether `value` is a part of the data, and not just its inputs or its targets."""
-    return _is_data_set(value) or (_is_pair(value) and all(map(_is_array, value)))
+    return _is_data_set(value) or (_is_pair(value) and all(map(is_array_like, value)))
 
 
 def _check_columns(parts: list[Any]) -> None:
@@ -97,7 +93,7 @@ def _split(part: Any) -> Split:
         if not all(map(_is_pair, samples)):
             raise TypeError("each sample of its data set must be a pair (input, target)")
         part = [[np.asarray(sample[field]) for sample in samples] for field in (0, 1)]
-    if not (_is_pair(part) and all(_is_array(x) or isinstance(x, list) for x in part)):
+    if not (_is_pair(part) and all(is_array_like(x) or isinstance(x, list) for x in part)):
         raise TypeError(f"{_EXPECTED}, where inputs and targets are one array each")
     plain = [x.numpy(force=True) if isinstance(x, impl.Tensor) else x for x in part]
     inputs, labels = (x.numpy() for x in as_columns("the data", plain, impl.float32))
@@ -120,7 +116,7 @@ def _targets(parts: list[Array], reads: Reading | None) -> tuple[list[Array], tu
             "its targets are not whole numbers. To predict them, give task: regression"
         )
     if reads == "classes":
-        parts = list(map(_one_class_each, parts))
+        parts = list(map(one_class_each, parts))
     parts = [x.astype(np.int64) for x in parts]
     values = np.setdiff1d(np.concatenate(parts), IGNORED)
     if values.min(initial=0) >= 0:
@@ -129,11 +125,3 @@ def _targets(parts: list[Array], reads: Reading | None) -> tuple[list[Array], tu
         raise ValueError(f"its targets include {values[0]}. Mark padding with {IGNORED}")
     numbered = [np.where(x == IGNORED, x, np.searchsorted(values, x)) for x in parts]
     return numbered, tuple(map(str, values))
-
-
-def _one_class_each(labels: Array) -> Array:
-    """Turn a column of classes, or one-hot rows, into a class for each sample."""
-    if labels.shape[1:] == (1,):
-        return labels[:, 0]
-    is_one_hot = labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
-    return labels.argmax(1) if is_one_hot else labels

@@ -11,8 +11,8 @@ import numpy as np
 
 import impl
 from harness.tasks.base import Measure, Task
-from harness.tasks.data import IGNORED, Array, Scale, TaskData
-from impl.data.labelled import Split
+from harness.tasks.data import IGNORED, Array, TaskData
+from impl.data.labelled import Scale, Split
 
 _EVALUATION_TOKENS = 4096  # Scoring many more at once is no faster, and takes more memory.
 

@@ -5,33 +5,18 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from impl.data.labelled import LabelledData, Split
+from impl.data.labelled import HOLD_OUT_SEED, LabelledData, Scale, Split
 from impl.launcher.keeping import SharedRows
 from impl.train.sources.windows import Windows
 
 Array = NDArray[Any]
 
 IGNORED = -100  # a class number that marks padding, as in torch's losses
-_HOLD_OUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same samples
-
-
-class Scale(NamedTuple):
-    """The mean and the standard deviation by which values are standardised."""
-
-    mean: Any  # one for all the values, or an array with one for each column
-    std: Any
-
-    def apply(self, values: Array) -> Array:
-        """Return `(values - mean) / std` as a new array of float32."""
-        result = values.astype(np.float32)
-        result -= np.float32(self.mean)
-        result /= np.float32(self.std)
-        return result
 
 
 @dataclass(frozen=True)
@@ -174,7 +159,7 @@ def hold_out(full: Split, share: float, *, from_end: bool = False) -> tuple[Spli
     count = len(full.labels)
     order = np.arange(count)
     if not from_end:
-        np.random.default_rng(_HOLD_OUT_SEED).shuffle(order)
+        np.random.default_rng(HOLD_OUT_SEED).shuffle(order)
     remaining = count - min(max(1, round(count * share)), count - 1)
     kept, held = np.split(order, [remaining])
     return Split(full.inputs[kept], full.labels[kept]), Split(full.inputs[held], full.labels[held])

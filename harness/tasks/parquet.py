@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import dask.bag
 import numpy as np
 
-from harness.tasks.data import Array, Scale, TaskData
+from harness.tasks.data import Array, TaskData
 from harness.tasks.parquet_parts import (
     MOST_CLASSES,
     Encoding,
@@ -28,7 +28,7 @@ from harness.tasks.parquet_parts import (
 from impl.data.building import is_image_size
 from impl.data.formats.tables import frames, roles
 from impl.data.formats.tables.labels import choose_labels, is_label_name
-from impl.data.labelled import HELD_OUT, DataError, Split, listed, warn
+from impl.data.labelled import HELD_OUT, DataError, Scale, Split, listed, warn
 from impl.data.targets import MANY_CLASSES
 from impl.train.cluster_data.collection import Collection
 from impl.train.cluster_data.feeder import Feeder

@@ -15,13 +15,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from harness.tasks.data import Array, Scale
-from impl.data.labelled import DataError, Split
+from harness.tasks.data import Array
+from impl.data.formats.files import VALIDATION
+from impl.data.labelled import DataError, Scale, Split
 
 MOST_CLASSES = 1000
 _PART_BYTES = 64e6  # Row groups are read together up to this size, as float32.
 _TEST = re.compile(r"(?<![a-z])test(ing|set)?(?![a-z])", re.IGNORECASE)
-_VALIDATION = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.IGNORECASE)
 _FOLDER_COLUMN = re.compile(r"([^/=]+)=(?=[^/]*/)")  # Spark and pandas name folders like year=2020.
 
 
@@ -146,7 +146,7 @@ def list_parts(path: str) -> Listing:
         titles |= dict.fromkeys(_FOLDER_COLUMN.findall(relative))
         words = _FOLDER_COLUMN.sub("", relative)
         is_test = bool(_TEST.search(words))
-        if _VALIDATION.search(words) and not is_test and "train" not in words.lower():
+        if VALIDATION.search(words) and not is_test and "train" not in words.lower():
             left_out.append(relative)
             continue
         with system.open(file) as stream:

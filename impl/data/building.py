@@ -1,6 +1,5 @@
 """Building a data set from what a reader in `formats` found: checks, hold-out and statistics."""
 
-import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -33,16 +32,11 @@ def build_dataset(train: RawSplit, test: RawSplit | None, regression: bool) -> L
     if test is None:
         splits = [Split(raws[0].inputs[rows], labels[0][rows]) for rows in hold_out(len(labels[0]))]
     training, testing = splits
-    digest = hashlib.sha256()
-    for array in (training.inputs, training.labels, testing.inputs, testing.labels):
-        digest.update(f"{array.dtype}{array.shape}".encode())
-        digest.update(array.data)
     return LabelledData(
         training,
         testing,
         training.labels.shape[1] if regression else len(names),
         *_mean_and_std(training.inputs),
-        digest.hexdigest(),
         held_out=test is None,
         class_names=names,
         label_column=train.column.name if train.column else "",

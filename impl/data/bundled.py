@@ -22,9 +22,8 @@ _MD5 = {
 @functools.cache
 def load_mnist() -> LabelledData:
     """Return the bundled MNIST with its customary mean and deviation, read once per process."""
-    digest = hashlib.sha256("".join(_MD5.values()).encode()).hexdigest()
     train, test, digits = _split("train"), _split("t10k"), tuple("0123456789")
-    return LabelledData(train, test, 10, 0.1307 * 255, 0.3081 * 255, digest, class_names=digits)
+    return LabelledData(train, test, 10, 0.1307 * 255, 0.3081 * 255, class_names=digits)
 
 
 def _split(prefix: str) -> Split:

@@ -20,7 +20,7 @@ def are_columns(data: Any) -> bool:
     """Guess whether `data` is columns such as `(inputs, targets)`, and not a list of samples."""
     if not (isinstance(data, tuple | list) and data):
         return False
-    if any(map(_is_array, data)):
+    if any(map(is_array_like, data)):
         return True
     if not all(isinstance(item, list | tuple | dict) for item in data):
         return False
@@ -29,7 +29,7 @@ def are_columns(data: Any) -> bool:
     # What is left is a table, whose rows may be the samples or the columns. A sample's fields
     # seldom have the same shape, and there are seldom more fields than samples.
     if len(data) == 2 and isinstance(data, tuple):
-        shapes = {np.shape(leaf)[:1] if _is_array(leaf) else () for leaf in leaves(data)}
+        shapes = {np.shape(leaf)[:1] if is_array_like(leaf) else () for leaf in leaves(data)}
         if all(isinstance(x, list) for x in data) or (len(shapes) == 1 and shapes != {()}):
             return True
     return len(data[0]) > len(data) and all(_shape(row[0]) == _shape(row[-1]) for row in data)
@@ -48,7 +48,7 @@ def as_columns(name: str, data: Any, floats: dtypes.dtype) -> tuple[Any, ...]:
     }
     listed = (list(x) if isinstance(x, tuple) and len(x) in column_lengths else x for x in data)
     columns = map_leaves(
-        lambda values: _as_tensor(name, values, floats),
+        lambda values: as_column(name, values, floats),
         tuple(listed),
         is_leaf=lambda values: isinstance(values, list),
     )
@@ -60,7 +60,7 @@ def as_columns(name: str, data: Any, floats: dtypes.dtype) -> tuple[Any, ...]:
     return columns
 
 
-def _is_array(value: Any) -> bool:
+def is_array_like(value: Any) -> bool:
     """Say whether NumPy can convert `value` directly, as it can a tensor or a DataFrame."""
     return hasattr(value, "__array__")
 
@@ -70,7 +70,7 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value),) if isinstance(value, list | tuple | dict) else tuple(np.shape(value))
 
 
-def _as_tensor(name: str, values: Any, floats: dtypes.dtype) -> Tensor:
+def as_column(name: str, values: Any, floats: dtypes.dtype) -> Tensor:
     """Convert one column to a tensor, as `as_array` does. Any tensor keeps its type."""
     values = from_torch(values)
     return (

@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from impl.backend import Array
 
 HELD_OUT = 0.2  # the fraction of the samples that is held out if there is no test split
-_HOLD_OUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same samples
+HOLD_OUT_SEED = 0  # fixed, so that runs with different seeds are scored on the same samples
 
 
 class DataError(ValueError):
@@ -93,6 +94,20 @@ class Split:
     labels: Array  # int64 (N,) for classes, or float32 (N, K) in their own units for regression
 
 
+class Scale(NamedTuple):
+    """The mean and the standard deviation by which values are standardised."""
+
+    mean: Any  # one for all the values, or an array with one for each column
+    std: Any
+
+    def apply(self, values: Array) -> Array:
+        """Return `(values - mean) / std` as a new array of float32."""
+        result = values.astype(np.float32)
+        result -= np.float32(self.mean)
+        result /= np.float32(self.std)
+        return result
+
+
 @dataclass(frozen=True)
 class LabelledData:
     """A checked data set, with the statistics that standardise its inputs."""
@@ -102,7 +117,6 @@ class LabelledData:
     num_classes: int  # for regression, the number of targets of each sample
     mean: Array | float  # one for all the values, or one for each feature
     std: Array | float
-    digest: str  # a SHA-256 that identifies the content
     held_out: bool = False  # whether the test split was drawn from the training samples
     class_names: tuple[str, ...] = ()  # by class index, and empty for regression
     label_column: str = ""
@@ -115,10 +129,7 @@ class LabelledData:
 
     def standardise(self, inputs: Array) -> Array:
         """Convert stored inputs to float32, subtract the mean and divide by the deviation."""
-        values = inputs.astype(np.float32)
-        values -= np.float32(self.mean)
-        values /= np.float32(self.std)
-        return values
+        return Scale(self.mean, self.std).apply(inputs)
 
     def describe(self) -> str:
         """Return a few sentences for a report: the sizes, the labels, and what was done."""
@@ -137,7 +148,7 @@ class LabelledData:
         if self.held_out:
             sentences.append(
                 f"No test part was given, so {HELD_OUT:.0%} of its samples are a hold-out, drawn "
-                f"with seed {_HOLD_OUT_SEED}."
+                f"with seed {HOLD_OUT_SEED}."
             )
         return " ".join([*sentences, *self.notes])
 
@@ -147,6 +158,6 @@ def hold_out(samples: int) -> tuple[Array, Array]:
 
     Both come out shuffled, because a file without a test split is often sorted by class.
     """
-    order = np.random.default_rng(_HOLD_OUT_SEED).permutation(samples)
+    order = np.random.default_rng(HOLD_OUT_SEED).permutation(samples)
     test, train = np.split(order, [max(1, round(samples * HELD_OUT))])
     return train, test

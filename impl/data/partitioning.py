@@ -7,10 +7,10 @@ many steps, and differ only in which samples they see.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 import numpy as np
 
+from impl.arguments import check_int, is_number
 from impl.backend import Array
 
 _FITTING_ROUNDS = 200
@@ -82,8 +82,7 @@ class Dirichlet(Partition):
     alpha: float = 0.5
 
     def __post_init__(self) -> None:
-        is_number = isinstance(self.alpha, Real) and not isinstance(self.alpha, bool)
-        if not (is_number and 0 < self.alpha < math.inf):
+        if not (is_number(self.alpha) and 0 < self.alpha < math.inf):
             raise ValueError(f"alpha must be a number above 0, got {self.alpha!r}")
 
     def split(self, labels: Array, sizes: Array, random: np.random.Generator) -> list[Array]:
@@ -121,9 +120,7 @@ class ByLabel(Partition):
     classes: int = 2
 
     def __post_init__(self) -> None:
-        is_whole = isinstance(self.classes, Integral) and not isinstance(self.classes, bool)
-        if not (is_whole and self.classes > 0):
-            raise ValueError(f"classes must be a whole number, 1 or more, got {self.classes!r}")
+        check_int("classes", self.classes)
 
     def split(self, labels: Array, sizes: Array, random: np.random.Generator) -> list[Array]:
         """Deal the runs out in rounds, so that a rank's runs lie in different classes."""

@@ -75,13 +75,17 @@ def respelling(names: Iterable[str]) -> tuple[str, str] | None:
     return None
 
 
+def one_class_each(labels: Array) -> Array:
+    """Turn a column of classes, or one-hot rows, into a class for each sample."""
+    if labels.shape[1:] == (1,):
+        return labels[:, 0]
+    is_one_hot = labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
+    return labels.argmax(1) if is_one_hot else labels
+
+
 def _one_per_sample(raw: RawSplit) -> Array:
     """Return the labels as a vector of numbers or texts. One-hot rows become class indices."""
-    labels = raw.labels
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
-        labels = labels.argmax(1)
+    labels = one_class_each(raw.labels)
     if labels.ndim != 1 or labels.dtype.kind not in "biufSU":
         raise _wrong_array(raw, f"Give one class per sample. {_REGRESSION}")
     if labels.dtype.kind == "S":

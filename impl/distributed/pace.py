@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from impl.arguments import is_number
 from impl.distributed.comm.context import Clock
 from impl.distributed.comm.traffic import Ledger
 
@@ -67,8 +68,7 @@ class Compute:
 
 
 def _is_at_least(value: Any, lowest: float) -> bool:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return is_number and lowest <= value < math.inf
+    return is_number(value) and lowest <= value < math.inf
 
 
 class Pace:

@@ -14,7 +14,7 @@ from dataclasses import Field, field
 from typing import Any, TypeVar
 
 from impl import Tensor, optim
-from impl.parallel.arguments import is_int
+from impl.arguments import is_int
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from impl.parallel.arguments import check_int
+from impl.arguments import check_int
 from impl.parallel.base import ParallelConfig
 from impl.parallel.compression.fp16 import FP16
 from impl.parallel.compression.gossip import Gossip

@@ -11,6 +11,7 @@ import impl
 from impl.serialization.container import File
 from impl.torch_objects import weights_for
 from impl.train.monitor.monitor import best_row
+from impl.train.parameters import shapes_of
 
 if TYPE_CHECKING:
     from impl.train.trainer import Trainer
@@ -132,7 +133,7 @@ class KeepBest(Callback):
     def on_epoch_end(self, trainer: Trainer) -> None:
         """Keep and save the model if this epoch is the best so far."""
         _warn_of_nan(self, trainer)
-        if self.weights and _shapes(self.weights) != _shapes(trainer.model.state_dict()):
+        if self.weights and shapes_of(self.weights) != shapes_of(trainer.model.state_dict()):
             self.weights, self.epoch, self.value = (
                 None,
                 None,
@@ -152,10 +153,6 @@ class KeepBest(Callback):
     def _keep(self, weights: dict[str, impl.Tensor], row: dict[str, float]) -> None:
         self.weights, self.epoch = weights, int(row["epoch"])
         self.value = row.get(self.metric, math.nan)
-
-
-def _shapes(weights: dict[str, impl.Tensor]) -> dict[str, tuple[int, ...]]:
-    return {name: each.shape for name, each in weights.items()}
 
 
 def _warn_of_nan(callback: EarlyStopping | KeepBest, trainer: Trainer) -> None:

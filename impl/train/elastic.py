@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from impl import Tensor, cuda
+from impl.arguments import check_int
 from impl.distributed.simulation.hosting import MAX_RANKS, require_room
 from impl.errors import DistributedError, RankError, UnsendableError, WorkerLostError
 from impl.launcher.job_monitor import Supervisor
 from impl.launcher.packing import PackingError, pack
-from impl.parallel.arguments import check_int, model_device
+from impl.parallel.arguments import model_device
 from impl.parallel.base import count_replicas, fewest_workers
 from impl.torch_objects import Facade, gradient_hooks
 from impl.train.executor import Cached, Executor

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from impl.arguments import check_int
 from impl.errors import WorkerLostError
 from impl.files import lock_folder
 from impl.launcher.job_monitor import Supervisor
 from impl.nn import Parameter
-from impl.parallel.arguments import check_int
 from impl.parallel.base import splits_model
 from impl.parallel.data.ddp import DDP
 from impl.parallel.objective import MISWEIGHTED

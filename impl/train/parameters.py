@@ -1,11 +1,17 @@
 """The optimiser's parameters, kept in step with a model whose layers are added or replaced."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from impl import Tensor, nn, optim
 from impl.torch_objects import unwrapped
 
 Groups = Sequence[Sequence[Tensor]]
+
+
+def shapes_of(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the shape of each tensor in a `state_dict`, which says whether another one fits it."""
+    return {name: tensor.shape for name, tensor in weights.items()}
 
 
 def groups_of(optimizer: optim.Optimizer) -> list[list[Tensor]]:

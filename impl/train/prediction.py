@@ -1,5 +1,6 @@
 """What `Trainer.predict` does: run a model on inputs, and return outputs of the inputs' kind."""
 
+import functools
 import operator
 import os
 import pickle
@@ -12,7 +13,7 @@ import numpy as np
 
 import impl
 from impl import Tensor, nn, usercode
-from impl.data.columns import as_array, has_dask, is_dask
+from impl.data.columns import as_array, as_column, has_dask, is_array_like, is_dask
 from impl.data.datasets import is_stream
 from impl.data.loader import DataLoader
 from impl.data.samples import refuse_loader, rows_of, tensors_in
@@ -20,7 +21,8 @@ from impl.launcher.packing import pack, unpack
 from impl.launcher.process import once_per_process, state_restored
 from impl.parallel.arguments import float_type, model_device
 from impl.pytree import leaves, map_leaves
-from impl.torch_objects import Facade, from_torch, is_torch, to_torch
+from impl.serialization.states import to_device
+from impl.torch_objects import Facade, is_torch, to_torch
 from impl.train.modes import evaluating
 from impl.train.sources.base import slices
 
@@ -32,7 +34,7 @@ def predict(model: nn.Module, data: Any, batch_size: int) -> Any:
     refuse_loader("data", data)
     if has_dask(data):
         raise TypeError("predict takes one Dask array or DataFrame, with the inputs alone")
-    if not (isinstance(data, tuple | list | dict) or hasattr(data, "__array__")):
+    if not (isinstance(data, tuple | list | dict) or is_array_like(data)):
         outputs = _outputs(model, _batches_of_dataset(model, data, batch_size))
         return map_leaves(to_torch, outputs) if isinstance(model, Facade) else outputs
     inputs = data if isinstance(data, tuple) else (data,)
@@ -47,12 +49,8 @@ def predict(model: nn.Module, data: Any, batch_size: int) -> Any:
 
 def _batches_of_columns(model: nn.Module, inputs: tuple[Any, ...], size: int) -> Iterator[Any]:
     """Yield the model's arguments for each batch of tensors, arrays or frames."""
-
-    def as_tensor(values: Any) -> Tensor:
-        is_tensor = isinstance(values := from_torch(values), Tensor)
-        return values if is_tensor else impl.as_tensor(as_array("data", values, float_type(model)))
-
-    columns = map_leaves(as_tensor, inputs, is_leaf=lambda values: isinstance(values, list))
+    convert = functools.partial(as_column, "data", floats=float_type(model))
+    columns = map_leaves(convert, inputs, is_leaf=lambda values: isinstance(values, list))
     lengths = [len(tensor) if tensor.ndim else 0 for tensor in tensors_in(columns)]
     if len(set(lengths)) != 1 or not lengths[0]:
         raise ValueError(f"data must have equally many rows, 1 or more, but has {lengths}")
@@ -78,11 +76,9 @@ def _batches_of_dataset(model: nn.Module, dataset: Any, size: int) -> Iterator[A
 
 def _outputs(model: nn.Module, batches: Iterator[Any]) -> Any:
     """Run the model in evaluation mode on each batch of arguments, and join the outputs."""
-    device, outputs = model_device(model), []
+    device = model_device(model)
     with evaluating(model), impl.no_grad():
-        for inputs in batches:
-            moved = map_leaves(lambda x: x.to(device) if isinstance(x, Tensor) else x, inputs)
-            outputs.append(model(*moved))
+        outputs = [model(*to_device(inputs, device)) for inputs in batches]
     if not outputs:
         raise ValueError("data has no samples")
     by_leaf = zip(*map(leaves, outputs), strict=True)

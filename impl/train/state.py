@@ -12,7 +12,7 @@ from impl.parallel.base import ParallelConfig
 from impl.parallel.rank_state import require_same_strategy
 from impl.serialization.states import encode_item, to_device
 from impl.torch_objects import is_torch, unwrapped
-from impl.train.parameters import groups_of, regroup
+from impl.train.parameters import groups_of, regroup, shapes_of
 from impl.train.stats import Stats
 
 PROGRESS = ("seed", "epoch", "step", "steps", "order")  # The fields that are saved as they are.
@@ -146,7 +146,7 @@ class TrainState:
 
     def load_what_fits(self, saved: Mapping[str, Any]) -> None:
         """Load the progress, and the weights whose names and shapes are the model's."""
-        shapes = {name: each.shape for name, each in self.model.state_dict().items()}
+        shapes = shapes_of(self.model.state_dict())
         fitting = {name: x for name, x in saved["model"].items() if shapes.get(name) == x.shape}
         self.model.load_state_dict(fitting, strict=False)
         self._load_progress(saved)

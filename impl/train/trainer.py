@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import impl
 from impl import nn, optim
+from impl.arguments import check_int
 from impl.data.columns import has_dask
 from impl.data.partitioning import Partition, resolve_partition
 from impl.distributed import Compute, Link
@@ -19,13 +20,7 @@ from impl.errors import format_ranks
 from impl.launcher.job import DEFAULT_TIMEOUT_S
 from impl.launcher.job_monitor import GRACE_S
 from impl.optim.lr_scheduler import LRScheduler
-from impl.parallel.arguments import (
-    check_int,
-    float_type,
-    model_device,
-    norm_limit,
-    require_trainable,
-)
+from impl.parallel.arguments import float_type, model_device, norm_limit, require_trainable
 from impl.parallel.base import ParallelConfig, count_replicas, takes_any_samples
 from impl.parallel.objective import Objective
 from impl.parallel.registry import resolve_strategy

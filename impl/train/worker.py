@@ -34,6 +34,7 @@ from impl.torch_objects import Facade, unwrapped
 from impl.train import loop
 from impl.train.config import LoopConfig
 from impl.train.messages import Notice, Pause, Sample, StateRequest
+from impl.train.parameters import shapes_of
 from impl.train.python_state.changes import Changes, rank_changes
 from impl.train.python_state.module_state import ModuleState
 from impl.train.python_state.snapshot import Saved, Snapshot
@@ -146,13 +147,10 @@ class Rank:
         No state could be loaded if they made or resized a buffer. So in that case, the Python
         attributes go back to what they were, and the first real step makes the buffer again.
         """
-
-        def shapes() -> dict[str, Any]:
-            return {name: x.shape for name, x in self.state.model.state_dict().items()}
-
-        changes, before = Changes(self.state, self._loss_holder), shapes()
+        model = self.state.model
+        changes, before = Changes(self.state, self._loss_holder), shapes_of(model.state_dict())
         yield
-        if shapes() != before:
+        if shapes_of(model.state_dict()) != before:
             changes.undo()
 
     def train(

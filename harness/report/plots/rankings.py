@@ -23,7 +23,8 @@ from harness.report.plots.drawing import (
 from harness.report.plots.lines import Chart, Line, Panel, line_pages, log_scale, ticks_at
 from harness.report.series import Series, group_by
 from harness.report.study.ranking import Criterion, Ranking, criteria_text
-from harness.report.study.tuning import Tuning, across_links, is_number, validation_losses
+from harness.report.study.tuning import Tuning, across_links, validation_losses
+from impl.arguments import is_number
 
 _ROW_IN = 0.27  # the height of a contender's row, in inches
 _MAX_ROWS = 30  # on a page

@@ -7,12 +7,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import pandas as pd
 
 from harness.experiment.labels import label
 from harness.report.series import Series, group_by
+from impl.arguments import is_number
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +75,3 @@ def across_links(tunings: Sequence[Tuning]) -> list[Tuning]:
     if any(len(set(map(outcome, alike))) > 1 for alike in by_link):
         return list(tunings)
     return [alike[0] for alike in by_link]
-
-
-def is_number(value: Any) -> bool:
-    """Say whether a setting's value is a number, which true and false are not."""
-    return isinstance(value, int | float) and not isinstance(value, bool)

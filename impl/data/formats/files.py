@@ -16,7 +16,7 @@ from impl.backend import Array
 from impl.data.labelled import DataError
 
 _TEST = re.compile(r"(?i:(?<![a-z])test|mnisttest|t10k)|Test")  # It does not match "latest".
-_VALIDATION = re.compile(r"(?i)(?<![a-z])val(id|idation)?(?![a-z])")
+VALIDATION = re.compile(r"(?i)(?<![a-z])val(id|idation)?(?![a-z])")
 _BLOCK = 2**20
 _MAX_LAYERS = 2  # A server or a browser may have added a second layer of gzip.
 _MARKUP = rb"(\xef\xbb\xbf)?\s*<(?i:!doctype|html|head|body|\?xml|!--)"
@@ -100,7 +100,7 @@ def refuse_unused_split(names: Iterable[str], where: Path, remedy: str) -> None:
     Otherwise a hold-out would silently replace the test samples that the user meant to give.
     """
     for name in names:
-        if (_TEST.search(name) or _VALIDATION.search(name)) and "train" not in name.lower():
+        if (_TEST.search(name) or VALIDATION.search(name)) and "train" not in name.lower():
             raise DataError(
                 where, f"{name} looks like a test part, but cannot be used as one. {remedy}"
             )

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 import impl
-from impl.parallel.arguments import is_number
+from impl.arguments import is_number
 from impl.parallel.compression.kernels import accumulate, add_sparse, remove_largest
 from impl.parallel.compression.strategy import Gradients, Strategy
 from impl.parallel.mesh import all_gather_stacked

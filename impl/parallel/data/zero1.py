@@ -20,7 +20,7 @@ from impl.data.samples import Samples
 from impl.distributed.groups import require_member
 from impl.parallel.arguments import require_elementwise, require_one_dtype, require_untied_data
 from impl.parallel.base import Engine, ParallelConfig, TrainSpec
-from impl.parallel.buckets import sync_buffers, without_gradient
+from impl.parallel.buckets import flattened, sync_buffers, without_gradient
 from impl.parallel.data.ddp import DDPEngine
 from impl.parallel.objective import Sums
 from impl.parallel.rank_state import RankState
@@ -72,7 +72,7 @@ class _Zero1Engine(Engine):
         super().__init__(spec)
         self.is_split, self._is_redundant = True, False
         named = {name: full for name, full in self.trained.items() if full.requires_grad}
-        self._weights = impl.cat([full.detach().flatten() for full in named.values()])
+        self._weights = flattened(named.values())
         gradients = impl.empty_like(self._weights)
         self._flat = FlatGradients(list(named.values()), gradients._array)
         self._gradient_rounds, self._weight_rounds = map(self._rounds, (gradients, self._weights))

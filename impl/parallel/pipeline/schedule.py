@@ -15,6 +15,7 @@ from typing import Any
 import impl
 import impl.distributed as dist
 from impl import Tensor, nn, optim
+from impl.arguments import is_int
 from impl.autograd import engine
 from impl.autograd.graph import Leaf
 from impl.compiler.compiled import RankStep
@@ -23,7 +24,7 @@ from impl.data.samples import Samples, rows_of, tensors_in
 from impl.distributed.groups import require_member
 from impl.distributed.objects import all_gather_states
 from impl.distributed.world import spend
-from impl.parallel.arguments import is_int, require_untied_data
+from impl.parallel.arguments import require_untied_data
 from impl.parallel.base import Engine, ParallelConfig, TrainSpec
 from impl.parallel.buckets import sync_buffers
 from impl.parallel.data.reducer import Reducer

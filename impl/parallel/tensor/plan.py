@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from impl import nn
+from impl.arguments import is_int
 from impl.nn import functional
-from impl.parallel.arguments import is_int
 from impl.parallel.data.sync_batch_norm import SyncBatchNorm
 from impl.parallel.tensor.layers import SPLIT_CLASSES, ColumnLinear, SplitLayer
 

@@ -281,7 +281,7 @@ def test_any_damage_is_harmless_or_refused_in_one_line(folder, name, draws):
     rest = contents[victim][at + draws.draw(st.sampled_from([0, 1, 10**6])) :]
     contents[victim] = contents[victim][:at] + draws.draw(st.binary(max_size=1)) + rest
     try:
-        outcome = [read(folder({f"{name}/{k}": v for k, v in contents.items()}) / name).digest]
+        outcome = [read(folder({f"{name}/{k}": v for k, v in contents.items()}) / name)]
     except data.DataError as error:
         outcome = str(error).splitlines()
     assert len(outcome) == 1

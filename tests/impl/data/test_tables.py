@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -410,8 +411,8 @@ def test_what_load_returns_is_a_pair_with_names():
 def test_a_frame_is_read_like_its_file():
     columns = {"on": BIT == 1, "a": pd.array(changed(ORDER, 3, None)), "b": B, "label": KIND}
     frame = pd.DataFrame(columns | {"mixed": changed(list(A), 5, "?")})
-    before = frame.copy()
-    assert read_frames([frame], "df").digest == read(saved(text(frame))).digest
+    before, file = frame.copy(), saved(text(frame))
+    np.testing.assert_equal(*(astuple(x)[:2] for x in (read_frames([frame], "df"), read(file))))
     pd.testing.assert_frame_equal(frame, before)
     with pytest.raises(data.DataError, match=r"^df, row 6: column 3 \('b'\) holds 'x'"):
         read_frames([frame.assign(b=changed(B, 6, "x"))], "df")
