@@ -32,10 +32,10 @@ ALIASES = {
 }
 # The private classes of torch's that scripts use, mostly for `isinstance`, and ours for each.
 PRIVATE_CLASSES = {
-    "impl.nn.modules.batchnorm._BatchNorm": "impl.nn.normalisation:_BatchNorm",
+    "impl.nn.modules.batchnorm._BatchNorm": "impl.nn.normalisation.channels:_BatchNorm",
     "impl.nn.modules.dropout._DropoutNd": "impl.nn.dropout:_Dropout",
-    "impl.nn.modules.loss._Loss": "impl.nn.losses:_Loss",
-    "impl.nn.modules.loss._WeightedLoss": "impl.nn.losses:_WeightedLoss",
+    "impl.nn.modules.loss._Loss": "impl.nn.losses.base:_Loss",
+    "impl.nn.modules.loss._WeightedLoss": "impl.nn.losses.base:_WeightedLoss",
     "impl.nn.modules.module._IncompatibleKeys": "impl.nn.module:IncompatibleKeys",
     "impl.optim.lr_scheduler._LRScheduler": "impl.optim.lr_scheduler:LRScheduler",
 }

@@ -1,7 +1,7 @@
 """Layers, losses and containers, with the names and meanings of `torch.nn`.
 
-Each file of this package holds one kind of layer, both as functions and as classes. The functions
-are gathered in `impl.nn.functional`.
+Each file or folder of this package holds one kind of layer, both as functions and as classes. The
+functions are gathered in `impl.nn.functional`.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""The losses that are single ops. `impl/nn/losses.py` builds the others from smaller ops."""
+"""The losses that are single ops. `impl/nn/losses/` builds the others from smaller ops."""
 
 import numpy as np
 

@@ -12,9 +12,9 @@ from impl.autograd.tensor import apply
 from impl.devices import Device
 from impl.distributed.groups import Group
 from impl.nn.module import Module
-from impl.nn.normalisation import (
+from impl.nn.normalisation.base import affine_transform
+from impl.nn.normalisation.channels import (
     _BatchNorm,
-    affine_transform,
     counted,
     in_short_batch,
     require_channels,

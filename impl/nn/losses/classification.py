@@ -1,9 +1,4 @@
-"""Loss functions, and the modules that wrap them.
-
-Each computes one term for each sample or element. Its `reduction` then returns their `"mean"`,
-their `"sum"`, or with `"none"` the terms themselves. torch's older `size_average` and `reduce` are
-not supported.
-"""
+"""The losses that compare scores or probabilities with classes."""
 
 import warnings
 
@@ -13,12 +8,11 @@ from impl.autograd.methods.operands import array_of, floats_of
 from impl.autograd.tensor import Tensor, apply
 from impl.nn.activations import logsigmoid
 from impl.nn.loss_log import Classification, note_classification, note_mean, wants_means
-from impl.nn.module import Module
+from impl.nn.losses.base import REDUCTIONS, _Loss, _WeightedLoss, mean_over, reduce, valid_reduction
 from impl.ops import losses
 
 _CLASS_TYPES = (dtypes.int64._numpy, dtypes.uint8._numpy)
-_REDUCTIONS = ("mean", "sum", "none")
-_KL_REDUCTIONS = ("batchmean", *_REDUCTIONS)
+_KL_REDUCTIONS = ("batchmean", *REDUCTIONS)
 
 
 def cross_entropy(
@@ -56,12 +50,12 @@ def cross_entropy(
             raise RuntimeError("cross_entropy: ignore_index needs class indices as the target")
         note_classification(Classification(input, target))
         probs = target * (1 - label_smoothing) + label_smoothing / logits.shape[dim]
-        return _reduce(_sum_over_classes(-input.log_softmax(dim) * probs, weight), reduction)
+        return reduce(_sum_over_classes(-input.log_softmax(dim) * probs, weight), reduction)
 
     _require_classes("cross_entropy", input, target)
     note_classification(Classification(input, target, ignore_index))
     if logits.ndim == 2 and weight is None and not label_smoothing:
-        loss = apply(losses.cross_entropy, input, target, ignore_index, _valid_reduction(reduction))
+        loss = apply(losses.cross_entropy, input, target, ignore_index, valid_reduction(reduction))
         if reduction == "mean" and wants_means():
             counted = (target.long() != ignore_index).sum()
             return note_mean(loss.where(counted != 0, 0), len(target), counted)
@@ -72,7 +66,7 @@ def cross_entropy(
         uniform = _sum_over_classes(-log_probs, weight) / logits.shape[dim]
         uniform = uniform.where(target != ignore_index, 0)
         terms = terms * (1 - label_smoothing) + uniform * label_smoothing
-    return _reduce(terms, reduction, weights)
+    return reduce(terms, reduction, weights)
 
 
 def nll_loss(
@@ -93,52 +87,7 @@ def nll_loss(
     _require_weights("nll_loss", input, weight)
     note_classification(Classification(input, target, ignore_index))
     terms, weights = _nll_terms(input, target, weight, ignore_index)
-    return _reduce(terms, reduction, weights)
-
-
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """Return the squared differences of `input` and `target`, averaged by default.
-
-    `reduction` is `"mean"`, `"sum"` or `"none"`. Unequal shapes are broadcast, with a warning.
-    torch's `weight` is not supported.
-
-    Examples:
-        >>> F.mse_loss(impl.tensor([1.0, 3.0]), impl.zeros(2)).item()
-        5.0
-    """
-    return _reduce(_difference("mse_loss", input, target).square(), reduction)
-
-
-def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """Return the absolute differences of `input` and `target`, averaged by default.
-
-    `reduction` is `"mean"`, `"sum"` or `"none"`. Unequal shapes are broadcast, with a warning.
-    torch's `weight` is not supported.
-    """
-    return _reduce(_difference("l1_loss", input, target).abs(), reduction)
-
-
-def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1) -> Tensor:
-    """Return a loss that is quadratic for differences up to `delta`, and linear beyond.
-
-    `nn.HuberLoss` has the formula and the other arguments. torch's `weight` is not supported.
-    """
-    if not delta > 0:
-        raise RuntimeError(f"huber_loss: delta must be above 0, got {delta}")
-    return _reduce(_huber(_difference("huber_loss", input, target).abs(), delta), reduction)
-
-
-def smooth_l1_loss(
-    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1
-) -> Tensor:
-    """Return `l1_loss` with its corner rounded off, for differences up to `beta`.
-
-    `nn.SmoothL1Loss` has the formula and the other arguments.
-    """
-    if not beta >= 0:
-        raise RuntimeError(f"smooth_l1_loss: beta must be 0 or more, got {beta}")
-    distance = _difference("smooth_l1_loss", input, target).abs()
-    return _reduce(_huber(distance, beta) / beta if beta else distance, reduction)
+    return reduce(terms, reduction, weights)
 
 
 def kl_div(
@@ -155,15 +104,15 @@ def kl_div(
         terms = target.exp() * (target - input)
     else:
         terms = target * (target.masked_fill(target == 0, 1).log() - input)
-    if _valid_reduction(reduction, _KL_REDUCTIONS) == "batchmean":
-        return _mean_over(terms.sum(), len(input) if input.ndim else 1)
+    if valid_reduction(reduction, _KL_REDUCTIONS) == "batchmean":
+        return mean_over(terms.sum(), len(input) if input.ndim else 1)
     if reduction == "mean":
         warnings.warn(
             "kl_div: reduction='mean' divides by the number of classes too. Pass 'batchmean' for "
             "the mean divergence of a sample.",
             stacklevel=2,
         )
-    return _reduce(terms, reduction)
+    return reduce(terms, reduction)
 
 
 def binary_cross_entropy(
@@ -176,7 +125,7 @@ def binary_cross_entropy(
     _require_same_shape("binary_cross_entropy", input, target)
     note_classification(Classification(input, target, threshold=0.5))
     terms = apply(losses.binary_cross_entropy, input, target.to(input.dtype))
-    return _reduce(terms if weight is None else terms * weight.expand_as(terms), reduction)
+    return reduce(terms if weight is None else terms * weight.expand_as(terms), reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -197,7 +146,7 @@ def binary_cross_entropy_with_logits(
     if pos_weight is not None:
         log_prob = log_prob * ((pos_weight.expand_as(input) - 1) * target + 1)
     terms = (1 - target) * input - log_prob
-    return _reduce(terms if weight is None else terms * weight.expand_as(terms), reduction)
+    return reduce(terms if weight is None else terms * weight.expand_as(terms), reduction)
 
 
 def _class_dim(input: Tensor) -> int:
@@ -247,77 +196,10 @@ def _sum_over_classes(by_class: Tensor, weight: Tensor | None) -> Tensor:
     return by_class.sum(_class_dim(by_class))
 
 
-def _difference(function: str, input: Tensor, target: Tensor) -> Tensor:
-    """Return `input - target`, and warn the loss's caller if their shapes differ."""
-    if array_of(input, function).shape != array_of(target, function).shape:
-        warnings.warn(
-            f"{function}: the target's shape {target.shape} is not the input's {input.shape}. "
-            "They are broadcast, which is seldom what is meant.",
-            stacklevel=3,
-        )
-    return input - target
-
-
-def _huber(distance: Tensor, delta: float) -> Tensor:
-    """Return `distance**2 / 2` up to `delta`, continued as a straight line beyond it."""
-    slope = distance.clamp(max=delta)
-    return slope * (distance - slope * 0.5)
-
-
 def _require_same_shape(function: str, input: Tensor, target: Tensor) -> None:
     """Raise unless `input` and `target` are floating-point tensors of one shape."""
     if floats_of(function, input).shape != floats_of(function, target).shape:
         raise ValueError(f"{function}: target {target.shape} must have the shape {input.shape}")
-
-
-def _reduce(terms: Tensor, reduction: str, weights: Tensor | None = None) -> Tensor:
-    """Apply `reduction` to a loss's terms, and log a mean if a training loop wants it.
-
-    A mean divides by the sum of `weights` if they are given, and otherwise by the number of terms.
-    """
-    if _valid_reduction(reduction) == "none":
-        return terms
-    if reduction == "sum":
-        return terms.sum()
-    if not wants_means():
-        return terms.mean() if weights is None else terms.sum() / weights.sum()
-    count = terms.numel()
-    if weights is None:
-        return note_mean(terms.mean() if count else terms.sum(), count, count)
-    total = weights.sum()
-    return note_mean(terms.sum() / total.where(total != 0, 1), count, total)
-
-
-def _mean_over(total: Tensor, count: int) -> Tensor:
-    """Divide the summed loss of `count` samples by that number, and log it as `_reduce` does."""
-    return note_mean(total / max(count, 1), count, count) if wants_means() else total / count
-
-
-def _valid_reduction(reduction: str, known: tuple[str, ...] = _REDUCTIONS) -> str:
-    """Return `reduction`, or raise if it is none of the `known` ones."""
-    if reduction not in known:
-        listed = ", ".join(map(repr, known[:-1]))
-        raise ValueError(f"reduction is {listed} or {known[-1]!r}, not {reduction!r}")
-    return reduction
-
-
-class _Loss(Module):
-    """The base of the losses, which checks and keeps `reduction`."""
-
-    _reductions: tuple[str, ...] = _REDUCTIONS
-
-    def __init__(self, *, reduction: str = "mean") -> None:
-        self.reduction = _valid_reduction(reduction, self._reductions)
-
-
-class _WeightedLoss(_Loss):
-    """The base of the losses with a `weight`. It is a buffer, so `to` moves it with the loss."""
-
-    weight: Tensor | None
-
-    def __init__(self, weight: Tensor | None = None, *, reduction: str = "mean") -> None:
-        super().__init__(reduction=reduction)
-        self.register_buffer("weight", weight)
 
 
 class CrossEntropyLoss(_WeightedLoss):
@@ -406,112 +288,6 @@ class NLLLoss(_WeightedLoss):
         return nll_loss(
             input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
         )
-
-
-class MSELoss(_Loss):
-    """The mean squared error, the usual loss for regression.
-
-        loss = (input - target) ** 2
-
-    torch's `size_average` and `reduce` are not supported.
-
-    Args:
-        reduction: `"mean"` or `"sum"` over all elements, or `"none"` for each element's loss.
-
-    Shape:
-        - Input and target: any one shape. Unequal shapes are broadcast, with a warning.
-        - Output: a single value, or with `"none"` that shape.
-
-    Examples:
-        >>> nn.MSELoss()(impl.tensor([1.0, 3.0]), impl.zeros(2)).item()
-        5.0
-    """
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """Return the squared error of the predictions in `input` against `target`."""
-        return mse_loss(input, target, reduction=self.reduction)
-
-
-class L1Loss(_Loss):
-    """The mean absolute error, a regression loss on which outliers weigh less than on `MSELoss`.
-
-        loss = abs(input - target)
-
-    torch's `size_average` and `reduce` are not supported.
-
-    Args:
-        reduction: `"mean"` or `"sum"` over all elements, or `"none"` for each element's loss.
-
-    Shape:
-        - Input and target: any one shape. Unequal shapes are broadcast, with a warning.
-        - Output: a single value, or with `"none"` that shape.
-
-    Examples:
-        >>> nn.L1Loss()(impl.tensor([1.0, -3.0]), impl.zeros(2)).item()
-        2.0
-    """
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """Return the absolute error of the predictions in `input` against `target`."""
-        return l1_loss(input, target, reduction=self.reduction)
-
-
-class HuberLoss(_Loss):
-    """A regression loss that is quadratic for small errors, and linear for outliers.
-
-        d = abs(input - target)
-        loss = d**2 / 2 if d < delta else delta * (d - delta / 2)
-
-    Args:
-        reduction: `"mean"` or `"sum"` over all elements, or `"none"` for each element's loss.
-        delta: The error at which the loss becomes linear. It must be above 0.
-
-    Shape:
-        - Input and target: any one shape. Unequal shapes are broadcast, with a warning.
-        - Output: a single value, or with `"none"` that shape.
-
-    Examples:
-        >>> nn.HuberLoss("none", delta=2)(impl.tensor([1.0, 5.0]), impl.zeros(2)).tolist()
-        [0.5, 8.0]
-    """
-
-    def __init__(self, reduction: str = "mean", delta: float = 1) -> None:
-        super().__init__(reduction=reduction)
-        self.delta = delta
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """Return the loss of the predictions in `input` against `target`."""
-        return huber_loss(input, target, self.reduction, self.delta)
-
-
-class SmoothL1Loss(_Loss):
-    """The absolute error with its corner rounded off. It is `HuberLoss` divided by `beta`.
-
-        d = abs(input - target)
-        loss = d**2 / (2 * beta) if d < beta else d - beta / 2
-
-    torch's `size_average` and `reduce` are not supported.
-
-    Args:
-        reduction: `"mean"` or `"sum"` over all elements, or `"none"` for each element's loss.
-        beta: The error at which the loss becomes linear. With 0, this is `L1Loss`.
-
-    Shape:
-        - Input and target: any one shape. Unequal shapes are broadcast, with a warning.
-        - Output: a single value, or with `"none"` that shape.
-
-    Examples:
-        >>> nn.SmoothL1Loss(reduction="none")(impl.tensor([0.5, 5.0]), impl.zeros(2)).tolist()
-        [0.125, 4.5]
-    """
-
-    def __init__(self, *, reduction: str = "mean", beta: float = 1) -> None:
-        super().__init__(reduction=reduction)
-        self.beta = beta
-
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        """Return the loss of the predictions in `input` against `target`."""
-        return smooth_l1_loss(input, target, reduction=self.reduction, beta=self.beta)
 
 
 class KLDivLoss(_Loss):

@@ -1,8 +1,4 @@
-"""Batch, instance, layer, group and RMS normalisation.
-
-The first four subtract a mean and divide by a standard deviation. They differ in which elements
-those statistics are taken over. The last only divides, by the root mean square.
-"""
+"""Batch and instance normalisation, which can keep running statistics for each channel."""
 
 import math
 import warnings
@@ -11,14 +7,11 @@ from typing import ClassVar
 from impl import dtypes
 from impl.autograd.methods.operands import Operand, as_non_view, floats_of
 from impl.autograd.mode import no_grad
-from impl.autograd.shapes import Dims, Sizes, as_shape
-from impl.autograd.tensor import Tensor, apply
+from impl.autograd.tensor import Tensor
 from impl.backend.dispatch import Mode
-from impl.creation import ones, tensor, zeros
+from impl.creation import tensor, zeros
 from impl.devices import Device
-from impl.nn import init
-from impl.nn.module import Module, Parameter
-from impl.ops import normalisation
+from impl.nn.normalisation.base import _Norm, affine_transform, standardise
 
 # A training loop sets this for an epoch's short last batch, of which a rank may get one sample. One
 # value has no variance, so it is normalised with the running statistics and leaves them alone.
@@ -77,41 +70,10 @@ def batch_norm(
     elif count == 0:  # An empty batch has no statistics.
         result = input.clone()
     else:
-        result, mean, variance = _standardise(input, 1, 2, eps, weight, bias)
+        result, mean, variance = standardise(input, 1, 2, eps, weight, bias)
         update_running_stats(running_mean, running_var, mean, variance, count, momentum)
         return result
     return affine_transform(result, weight, bias, broadcast_shape)
-
-
-def layer_norm(
-    input: Tensor,
-    normalized_shape: Sizes,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """Standardise `input` over its last dimensions, and then scale and shift it.
-
-    `normalized_shape` gives the sizes of those dimensions, and is the shape of `weight` and `bias`.
-    `nn.LayerNorm` has the formula.
-    """
-    last = _require_last_sizes("layer_norm", input, normalized_shape, weight, bias)
-    result, _, _ = _standardise(input, 0, input.ndim - len(last), eps)
-    return affine_transform(result, weight, bias, last)
-
-
-def rms_norm(
-    input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
-) -> Tensor:
-    """Divide `input` by its root mean square over its last dimensions, and then scale it.
-
-    `normalized_shape` gives the sizes of those dimensions, and is the shape of `weight`.
-    `nn.RMSNorm` has the formula.
-    """
-    last = _require_last_sizes("rms_norm", input, normalized_shape, weight)
-    mean_square = input.square().mean(tuple(range(-len(last), 0)), True)
-    scale = (mean_square + (dtypes.finfo(input.dtype).eps if eps is None else eps)).rsqrt()
-    return affine_transform(input.contiguous() * scale, weight, None, last)
 
 
 def instance_norm(
@@ -136,47 +98,11 @@ def instance_norm(
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     if (count := math.prod(shape[2:])) == 1:
         raise ValueError(f"instance_norm needs more than 1 value in a channel, got {shape}")
-    result, *moments = _standardise(input, 0, 2, eps)
+    result, *moments = standardise(input, 0, 2, eps)
     if input.numel() and not (running_mean is None and running_var is None):
         mean, variance = (each.view(shape[:2]).mean(0) for each in moments)
         update_running_stats(running_mean, running_var, mean, variance, count, momentum)
     return affine_transform(result, weight, bias, (shape[1], *[1] * len(shape[2:])))
-
-
-def group_norm(
-    input: Tensor,
-    num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """Standardise each sample of `input` `(N, C, ...)` within `num_groups` groups of channels.
-
-    `weight` and `bias` have shape `(C,)`, and scale and shift the result. `nn.GroupNorm` has the
-    formula.
-    """
-    shape = floats_of("group_norm", input, weight, bias).shape
-    fits = all(vector is None or vector.shape == shape[1:2] for vector in (weight, bias))
-    if len(shape) < 2 or shape[1] % num_groups or not fits:
-        raise RuntimeError(f"group_norm: input of shape {shape} does not fit the layer's channels")
-    result, _, _ = _standardise(input.unflatten(1, (num_groups, -1)), 0, 2, eps)
-    return affine_transform(
-        as_non_view(result.view(shape)), weight, bias, (shape[1], *[1] * len(shape[2:]))
-    )
-
-
-def normalize(input: Tensor, p: float = 2, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
-    """Scale the vectors along `dim` of `input` to a `p`-norm of 1.
-
-        y = x / max(norm(x), eps)
-
-    Unlike in torch, `p` must be at least 1.
-
-    Examples:
-        >>> F.normalize(impl.tensor([[1.0, 3.0]]), p=1).tolist()
-        [[0.25, 0.75]]
-    """
-    return input / input.norm(p, dim, True).clamp(min=eps)
 
 
 def require_channels(
@@ -187,18 +113,6 @@ def require_channels(
     if len(shape) < 2 or any(x is not None and x.shape != shape[1:2] for x in per_channel):
         raise RuntimeError(f"{name}: input of shape {shape} does not fit the layer's channels")
     return shape
-
-
-def _require_last_sizes(
-    function: str, input: Tensor, normalized_shape: Sizes, *affine: Tensor | None
-) -> tuple[int, ...]:
-    """Return `normalized_shape` as a tuple, after checking `input` and `affine` against it."""
-    shape, last = floats_of(function, input, *affine).shape, as_shape((normalized_shape,))
-    if not last or shape[-len(last) :] != last:
-        raise RuntimeError(f"{function}: input of shape {shape} does not end in {last}")
-    if any(vector is not None and vector.shape != last for vector in affine):
-        raise RuntimeError(f"{function}: a weight or a bias must be of shape {last}")
-    return last
 
 
 @no_grad()
@@ -219,51 +133,6 @@ def update_running_stats(
         running_mean.lerp_(mean, momentum)
     if running_var is not None:
         running_var.lerp_(variance * (count / (count - 1)), momentum)
-
-
-def _standardise(
-    input: Tensor,
-    first: int,
-    last: int,
-    eps: float,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Standardise `input`, with separate statistics for each index into `shape[first:last]`.
-
-    The statistics are taken over all other dimensions. `weight` and `bias` have one value for each
-    such index. Returns the result, the means and the variances. The last two have no gradient.
-    """
-    shape = input._array.shape
-    dim_groups = (shape[:first], shape[first:last], shape[last:])
-    values = input.contiguous().view([math.prod(sizes) for sizes in dim_groups])
-    mean, variance = apply(normalisation.moments, values)
-    result = apply(normalisation.standardise, values, mean, (variance + eps).rsqrt(), weight, bias)
-    return as_non_view(result.view(shape)), mean, variance
-
-
-def affine_transform(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sizes) -> Tensor:
-    """Return `x * weight + bias`, with both viewed as `shape`. Either may be None."""
-    x = x if weight is None else x * weight.view(shape)
-    return x if bias is None else x + bias.view(shape)
-
-
-class _Norm(Module):
-    """The base of the normalisation layers, which have an optional weight and bias."""
-
-    weight: Parameter | None
-    bias: Parameter | None
-
-    def reset_parameters(self) -> None:
-        """Set the weight to ones and the bias to zeros, where the layer has them."""
-        for parameter, value in ((self.weight, 1), (self.bias, 0)):
-            if parameter is not None:
-                init.constant_(parameter, value)
-
-    def _add_affine(self, one: Tensor, has_weight: bool, has_bias: bool) -> None:
-        """Register `one`, a tensor of ones, as the weight, and zeros like it as the bias."""
-        self.register_parameter("weight", Parameter(one) if has_weight else None)
-        self.register_parameter("bias", Parameter(one - 1) if has_bias else None)
 
 
 class _ChannelNorm(_Norm):
@@ -467,143 +336,3 @@ class InstanceNorm2d(_ChannelNorm):
         if input.ndim == 3:
             return as_non_view(instance_norm(input[None], *tensors, *options)[0])
         return instance_norm(input, *tensors, *options)
-
-
-class LayerNorm(_Norm):
-    """A layer that standardises each sample over its last dimensions, as transformers do.
-
-        y = (x - mean) / sqrt(variance + eps) * weight + bias
-
-    The variance is the biased one. Samples do not affect each other, and training and evaluation
-    behave alike.
-
-    Args:
-        normalized_shape: The sizes of the last dimensions, over which the statistics are taken. It
-            is also the shape of `weight` and `bias`.
-        eps: A number that is added to the variance, to avoid dividing by zero.
-        elementwise_affine: Whether to learn `weight` and `bias`, which start at 1 and 0.
-        bias: False leaves out the bias, and keeps the weight.
-        device: The device of the parameters.
-        dtype: The type of the parameters.
-
-    Shape:
-        The input is `(..., *normalized_shape)`, and the output has the same shape.
-
-    Examples:
-        >>> nn.LayerNorm(2)(impl.tensor([[1.0, 3.0], [50.0, 10.0]])).round().tolist()
-        [[-1.0, 1.0], [1.0, -1.0]]
-    """
-
-    _repr_fields = ("normalized_shape", "eps", "elementwise_affine")
-
-    def __init__(
-        self,
-        normalized_shape: Sizes,
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        bias: bool = True,
-        device: Device = None,
-        dtype: dtypes.dtype | None = None,
-    ) -> None:
-        self.normalized_shape = as_shape((normalized_shape,))
-        self.eps, self.elementwise_affine = eps, elementwise_affine
-        one = ones(self.normalized_shape, device=device, dtype=dtype)
-        self._add_affine(one, elementwise_affine, elementwise_affine and bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Standardise `input` over its last dimensions, and apply the weight and the bias."""
-        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
-
-
-class RMSNorm(Module):
-    """A cheaper `LayerNorm` that subtracts no mean and adds no bias, as in Llama.
-
-        y = x / sqrt(mean(x**2) + eps) * weight
-
-    Args:
-        normalized_shape: The sizes of the last dimensions, over which the mean is taken. It is also
-            the shape of `weight`.
-        eps: A number that is added to the mean. The default is `finfo(x.dtype).eps`.
-        elementwise_affine: Whether to learn `weight`, which starts at 1.
-        device: The device of the weight.
-        dtype: The type of the weight.
-
-    Shape:
-        The input is `(..., *normalized_shape)`, and the output has the same shape.
-
-    Examples:
-        >>> nn.RMSNorm(4)(impl.tensor([0.0, 0.0, 0.0, 6.0])).round().tolist()
-        [0.0, 0.0, 0.0, 2.0]
-    """
-
-    _repr_fields = ("normalized_shape", "eps", "elementwise_affine")
-    weight: Parameter | None
-
-    def __init__(
-        self,
-        normalized_shape: Sizes,
-        eps: float | None = None,
-        elementwise_affine: bool = True,
-        device: Device = None,
-        dtype: dtypes.dtype | None = None,
-    ) -> None:
-        self.normalized_shape = as_shape((normalized_shape,))
-        self.eps, self.elementwise_affine = eps, elementwise_affine
-        one = ones(self.normalized_shape, device=device, dtype=dtype)
-        self.register_parameter("weight", Parameter(one) if elementwise_affine else None)
-
-    def reset_parameters(self) -> None:
-        """Set the weight to ones, if the layer has one."""
-        if self.weight is not None:
-            init.ones_(self.weight)
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Divide `input` by its root mean square, and apply the weight."""
-        return rms_norm(input, self.normalized_shape, self.weight, self.eps)
-
-
-class GroupNorm(_Norm):
-    """A layer that standardises each sample within groups of neighbouring channels.
-
-        y = (x - mean) / sqrt(variance + eps) * weight + bias
-
-    The mean and the biased variance are taken over one group's channels and all their positions.
-    Samples do not affect each other, so the result depends neither on the batch size nor on the
-    number of ranks.
-
-    Args:
-        num_groups: The number of groups. It must divide `num_channels`.
-        num_channels: C, the number of channels.
-        eps: A number that is added to the variance, to avoid dividing by zero.
-        affine: Whether to learn a `weight` and a `bias` for each channel, which start at 1 and 0.
-        device: The device of the parameters.
-        dtype: The type of the parameters.
-
-    Shape:
-        The input is `(N, C, ...)`, and the output has the same shape.
-
-    Examples:
-        >>> nn.GroupNorm(2, 4)(impl.tensor([[1.0, 3.0, 50.0, 10.0]])).round().tolist()
-        [[-1.0, 1.0, 1.0, -1.0]]
-    """
-
-    _repr_fields = ("num_groups", "num_channels", "eps", "affine")
-
-    def __init__(
-        self,
-        num_groups: int,
-        num_channels: int,
-        eps: float = 1e-5,
-        affine: bool = True,
-        device: Device = None,
-        dtype: dtypes.dtype | None = None,
-    ) -> None:
-        if num_groups < 1 or num_channels % num_groups:
-            raise ValueError(f"num_groups={num_groups} must divide num_channels={num_channels}")
-        self.num_groups, self.num_channels = num_groups, num_channels
-        self.eps, self.affine = eps, affine
-        self._add_affine(ones(num_channels, device=device, dtype=dtype), affine, affine)
-
-    def forward(self, input: Tensor) -> Tensor:
-        """Standardise each group of channels of `input`, and apply the weight and the bias."""
-        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
