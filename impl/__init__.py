@@ -62,9 +62,11 @@ from impl.autograd.methods.bits import (
     bitwise_xor,
 )
 from impl.autograd.methods.conversion import is_floating_point, numel
+from impl.autograd.methods.counting import bincount, unique
 from impl.autograd.methods.indexing import (
     gather,
     index_select,
+    masked_select,
     nonzero,
     scatter,
     scatter_add,
@@ -97,7 +99,7 @@ from impl.autograd.methods.layout import (
     unflatten,
     unsqueeze,
 )
-from impl.autograd.methods.products import bmm, dot, einsum, matmul, mm, outer
+from impl.autograd.methods.products import bmm, cosine_similarity, dot, einsum, matmul, mm, outer
 from impl.autograd.methods.reductions import (
     all,
     amax,
@@ -133,6 +135,9 @@ from impl.autograd.methods.unary import (
     floor,
     log,
     log1p,
+    log2,
+    log10,
+    nan_to_num,
     neg,
     reciprocal,
     relu,
@@ -185,6 +190,7 @@ from impl.creation import (
     full_like,
     is_tensor,
     linspace,
+    normal,
     ones,
     ones_like,
     rand,
@@ -263,6 +269,7 @@ __all__ = [
     "backends",
     "bernoulli",
     "bfloat16",
+    "bincount",
     "bitwise_and",
     "bitwise_left_shift",
     "bitwise_not",
@@ -286,6 +293,7 @@ __all__ = [
     "copy_parameters",
     "copysign",
     "cos",
+    "cosine_similarity",
     "cuda",
     "cumprod",
     "cumsum",
@@ -351,6 +359,8 @@ __all__ = [
     "load_model",
     "log",
     "log1p",
+    "log2",
+    "log10",
     "log_softmax",
     "logical_and",
     "logical_not",
@@ -362,6 +372,7 @@ __all__ = [
     "manual_seed",
     "masked_fill",
     "masked_scatter",
+    "masked_select",
     "matmul",
     "max",
     "maximum",
@@ -374,6 +385,7 @@ __all__ = [
     "mul",
     "multinomial",
     "nan",
+    "nan_to_num",
     "narrow",
     "ne",
     "neg",
@@ -381,6 +393,7 @@ __all__ = [
     "no_grad",
     "nonzero",
     "norm",
+    "normal",
     "numel",
     "ones",
     "ones_like",
@@ -440,6 +453,7 @@ __all__ = [
     "uint8",
     "unbind",
     "unflatten",
+    "unique",
     "unsqueeze",
     "use_deterministic_algorithms",
     "var",

@@ -11,15 +11,23 @@ from typing import Any, Unpack
 import numpy as np
 
 from impl import dtypes
-from impl.autograd.methods.conversion import Options, copied, create, filled, like
-from impl.autograd.methods.operands import Operand, array_of, as_operand, result_type
+from impl.autograd.methods.conversion import Options, copied, create, filled, like, shared
+from impl.autograd.methods.operands import (
+    Operand,
+    array_of,
+    as_operand,
+    common_shape,
+    require_floats,
+    result_type,
+    widened,
+)
 from impl.autograd.shapes import Sizes, as_shape
-from impl.autograd.tensor import Tensor, wrap
-from impl.backend import Array
+from impl.autograd.tensor import Tensor, apply, wrap
+from impl.backend import Array, dispatch
 from impl.backend.dispatch import as_constant
 from impl.devices import Device
 from impl.dtypes import float32, int64
-from impl.ops import sampling
+from impl.ops import sampling, unary
 from impl.ops.sampling import Source
 
 
@@ -47,13 +55,7 @@ def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: Device = Non
     A tensor that has the `dtype` and `device` already is returned itself, and such a NumPy array
     shares its memory with the result.
     """
-    if isinstance(data, np.ndarray) and (
-        data.dtype in dtypes.BY_NUMPY or dtypes.is_bfloat16(data.dtype)
-    ):
-        data = from_numpy(data)
-    if isinstance(data, Tensor):
-        return data.to(device, dtype)
-    return tensor(data, dtype=dtype, device=device)
+    return shared(data, dtype, device)
 
 
 def from_numpy(array: Array) -> Tensor:
@@ -162,6 +164,49 @@ def randn(
     draws from the one that `impl.manual_seed` seeds.
     """
     return create(sampling.normal, as_shape(sizes, size), float32, options, generator)
+
+
+def normal(
+    mean: Operand,
+    std: Operand = 1.0,
+    size: Sizes | None = None,
+    *,
+    generator: Source = None,
+    **options: Unpack[Options],
+) -> Tensor:
+    """Return draws from the normal distributions with the given means and standard deviations.
+
+    If `mean` or `std` is a tensor, they are broadcast, and the first tensor gives the result its
+    dtype and device. As in torch, their gradients are zero. To train them, use
+    `mean + std * randn_like(mean)`.
+
+    If both are numbers, it needs a `size`, and takes `dtype` (float32 by default), `device` and
+    `requires_grad`.
+
+    Examples:
+        >>> impl.normal(impl.tensor([0.0, 100.0]), 0.001).round().abs()
+        tensor([  0., 100.])
+        >>> impl.normal(0, 1, (2, 3)).shape
+        (2, 3)
+    """
+    mean, std = as_operand(mean), as_operand(std)
+    tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
+    if isinstance(std, Tensor):
+        dispatch(sampling.require_deviations, widened(std.detach())._array)
+    elif not std >= 0:
+        raise RuntimeError(f"normal: std must be 0 or more, got {std}")
+    if not tensors:
+        if size is None:
+            raise TypeError("normal needs a size if both mean and std are numbers")
+        noise = randn(size, generator=generator, **options)
+        return (noise.detach() * std + mean).requires_grad_(noise.requires_grad)
+    for name in options if size is None else ["size"]:
+        raise TypeError(f"normal takes {name} only if both mean and std are numbers")
+    shape, first = common_shape("normal", [x.shape for x in tensors]), tensors[0]
+    require_floats("normal", first)
+    noise = randn(shape, generator=generator, dtype=first.dtype, device=first.device)
+    drawn = (noise * std + mean).to(first.dtype)
+    return apply(unary.stepwise, drawn, np.copy)  # This op's gradient is 0.
 
 
 def randint(

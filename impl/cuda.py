@@ -5,10 +5,28 @@ takes a `device`, None means the current GPU. `impl.compat` adds `amp`, the clas
 `FloatTensor`, and `get_rng_state` and `set_rng_state`.
 """
 
+from typing import TYPE_CHECKING
+
 from impl import generator
 from impl.backend import gpus
 from impl.backend.dispatch import require_eager
 from impl.devices import Device
+
+if TYPE_CHECKING:  # `impl.compat` adds these when `impl` is imported.
+    from impl.compat.cuda_names import (
+        BoolTensor as BoolTensor,
+        ByteTensor as ByteTensor,
+        DoubleTensor as DoubleTensor,
+        FloatTensor as FloatTensor,
+        HalfTensor as HalfTensor,
+        IntTensor as IntTensor,
+        LongTensor as LongTensor,
+        amp as amp,
+        get_rng_state as get_rng_state,
+        get_rng_state_all as get_rng_state_all,
+        set_rng_state as set_rng_state,
+        set_rng_state_all as set_rng_state_all,
+    )
 
 __all__ = [
     "current_device",

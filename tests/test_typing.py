@@ -52,7 +52,17 @@ impl.utils.data.DataLoader
 impl.data.DistributedSampler
 nn.SyncBatchNorm
 nn.parallel.DistributedDataParallel
+nn.DataParallel
 
+# These are torch's older names.
+assert_type(x.new(2), Tensor)
+assert_type(nn.init.xavier_uniform(x, gain=2), Tensor)
+assert_type(impl.LongTensor([1]) + impl.cuda.FloatTensor(2, 3), Tensor)
+assert_type(impl.cuda.get_rng_state_all(), list[Tensor])
+impl.cuda.amp.GradScaler(enabled=False)
+
+impl.cuda.FlaotTensor  # type: ignore[attr-defined]
+nn.init.xavier_uniform(x, gian=2)  # type: ignore[call-arg]
 impl.tensr  # type: ignore[attr-defined]
 nn.Linaer  # type: ignore[attr-defined]
 impl.data.Nope  # type: ignore[attr-defined]

@@ -111,6 +111,8 @@ class Function:
         elif kwargs:
             raise TypeError(f"{cls.__name__}.apply takes no keywords. Pass them by position.")
         ctx = FunctionCtx(tuple(isinstance(arg, Tensor) and arg.requires_grad for arg in args))
+        # These are read now, because forward may detach an argument or change its shape in place.
+        sources = [(x._edge, x._spec()) for x in itertools.compress(args, ctx.needs_input_grad)]
         returned: list[Any] = []
 
         @no_grad()
@@ -130,8 +132,8 @@ class Function:
         raw, node = _as_tuple(returned[0]), None
         if not all(isinstance(value, Tensor | None) for value in raw):
             require_eager(f"gets a Python value from {cls.__name__}")
-        if grad_mode.value and any(ctx.needs_input_grad):
-            node = _FunctionNode(cls, ctx, args, raw)
+        if grad_mode.value and sources:
+            node = _FunctionNode(cls, ctx, sources, raw)
         if not all(_among(value, args) and _among(value, raw) for value in ctx._dirty):
             raise RuntimeError(f"{cls.__name__}: a dirty tensor must be an input, and be returned")
         versions = [value._version for value in (*args, *raw) if isinstance(value, Tensor)]
@@ -175,7 +177,7 @@ def _connect_output(
     # It shares memory with an input or another output. Mark it as a view that autograd cannot
     # rewrite, since an in-place change to either would bypass the user's backward.
     if versions.count(raw._version) > 1:
-        result._view = views.View(raw, None, (), raw._version.rewrites)
+        result._view = views.View(raw, None, (), raw._version.rewrites, array.shape)
     return result
 
 
@@ -188,14 +190,13 @@ class _FunctionNode(Node):
         self,
         function: type[Function],
         ctx: FunctionCtx,
-        args: Sequence[Any],
+        inputs: list[tuple[Edge, _Spec]],
         outputs: Sequence[Any],
     ) -> None:
-        inputs = itertools.compress(args, ctx.needs_input_grad)
         saved = [tensor for tensor in ctx.saved_tensors if tensor is not None]
         super().__init__(
             function.__name__,
-            [(tensor._edge, tensor._spec()) for tensor in inputs],
+            inputs,
             [(tensor._version, tensor._version.count) for tensor in saved],
         )
         self.outputs = len(outputs)

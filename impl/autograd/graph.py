@@ -33,6 +33,8 @@ class Version:
 
     count = 0
     rewrites = 0  # how many of the changes also changed the history
+    # Whether `detach_` has cut a history that views may still have. The next change takes theirs.
+    is_cut = False
 
 
 class Hooks:

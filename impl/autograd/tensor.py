@@ -231,6 +231,25 @@ class Tensor(Methods):
         """
         return wrap(self._array, self._version)
 
+    def detach_(self) -> Self:
+        """Drop this tensor's history in place, so that it is a leaf without grad. Return it.
+
+        What was computed from it earlier keeps its history. So do its views, until their memory is
+        next changed. As in torch, a view itself is refused.
+
+        Examples:
+            >>> state = impl.ones(2, requires_grad=True) * 3
+            >>> state.detach_()
+            tensor([3., 3.])
+        """
+        if self._view:
+            raise RuntimeError("a view cannot be detached in place. Use detach().")
+        if self._grad_fn is None:
+            return self.requires_grad_(False)
+        self._drop_history()
+        self._version.is_cut = True
+        return self
+
     def backward(
         self,
         gradient: Tensor | None = None,
@@ -304,6 +323,11 @@ class Tensor(Methods):
         if retains:
             self._edge[0].hooks_of(self._edge[1]).retained = self._leaf
 
+    def _drop_history(self) -> None:
+        """Make this tensor, which has a history, a leaf that needs no grad and holds no graph."""
+        self._grad_fn, self._requires_grad = None, False
+        del self._edge
+
     def _require_same_spec(self, other: Tensor, role: str) -> None:
         """Raise unless `other` has this tensor's dtype, shape and device. `role` names it."""
         if not isinstance(other, Tensor):
@@ -372,7 +396,8 @@ def apply(op: Op, *args: Any) -> Tensor:
     result = results[0] if op.extras else results
     if op.may_be_view and (np.may_share_memory(result, values[0]) or not result.size):
         out = wrap(result, versions[0])
-        out._view = views.View(args[0], op if enabled else None, args[1:], out._version.rewrites)
+        how = op if enabled else None
+        out._view = views.View(args[0], how, args[1:], out._version.rewrites, values[0].shape)
     else:
         out = wrap(result)
     if not (needs_grad and enabled and op.gradients):

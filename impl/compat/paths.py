@@ -14,9 +14,9 @@ from typing import Any
 from impl.compat.missing import explain_missing
 
 _LAYER_FILES = (
-    *("activation", "batchnorm", "container", "conv", "dropout", "flatten", "instancenorm"),
-    *("linear", "loss", "module", "normalization", "padding", "pixelshuffle", "pooling", "rnn"),
-    *("sparse", "transformer", "upsampling"),
+    *("activation", "batchnorm", "container", "conv", "distance", "dropout", "flatten"),
+    *("instancenorm", "linear", "loss", "module", "normalization", "padding", "pixelshuffle"),
+    *("pooling", "rnn", "sparse", "transformer", "upsampling"),
 )
 # Each path, and the module of ours whose public names it offers. That is loaded on first use.
 ALIASES = {

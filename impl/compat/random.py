@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from impl import cuda, dtypes
+from impl import dtypes
 from impl.autograd.tensor import Tensor, wrap
 from impl.backend.dispatch import require_eager
-from impl.devices import Device
 from impl.generator import manual_seed, thread_generator
 
 __all__ = ["get_rng_state", "initial_seed", "manual_seed", "set_rng_state"]
@@ -39,32 +38,3 @@ def initial_seed() -> int:
     """Return the seed that this thread's default generator last started from."""
     require_eager("reads the state of the random generator")
     return thread_generator().initial_seed()
-
-
-def _get_for_gpu(device: Device = "cuda") -> Tensor:
-    """Return `impl.get_rng_state()`, since one generator serves all devices."""
-    return get_rng_state()
-
-
-def _set_for_gpu(new_state: Tensor, device: Device = "cuda") -> None:
-    """Call `impl.set_rng_state`, since one generator serves all devices."""
-    set_rng_state(new_state)
-
-
-def _get_for_all() -> list[Tensor]:
-    """Return a list with `impl.get_rng_state()` for each GPU."""
-    return [get_rng_state() for _ in range(cuda.device_count())]
-
-
-def _set_for_all(new_states: list[Tensor]) -> None:
-    """Call `impl.set_rng_state` with each of the states."""
-    for state in new_states:
-        set_rng_state(state)
-
-
-ON_GPU = {  # what `impl.cuda` offers
-    "get_rng_state": _get_for_gpu,
-    "set_rng_state": _set_for_gpu,
-    "get_rng_state_all": _get_for_all,
-    "set_rng_state_all": _set_for_all,
-}

@@ -1,38 +1,18 @@
-"""Torch's older ways to make a tensor: classes such as `FloatTensor`, and `Tensor.new`."""
+"""Torch's older classes for making a tensor of one type, such as `FloatTensor`."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from impl import dtypes
-from impl.autograd.shapes import Size
+from impl.autograd.methods.conversion import from_sizes_or_values
 from impl.autograd.tensor import Tensor
-from impl.creation import as_tensor, zeros
-from impl.devices import Device
+
+if TYPE_CHECKING:  # A type checker ignores a metaclass's `__call__`, but must see a tensor.
+    TypedTensor = Tensor
+else:
+    TypedTensor = object
 
 
-def new(input: Tensor, *args: Any) -> Tensor:
-    """Return zeros of the given sizes, or a list's values, with this tensor's dtype and device.
-
-    Examples:
-        >>> impl.arange(3).new(2), impl.ones(3).new([2])
-        (tensor([0, 0]), tensor([2.]))
-    """
-    return _construct("new", args, input.dtype, input.device)
-
-
-def _construct(caller: str, args: tuple[Any, ...], dtype: dtypes.dtype, device: Device) -> Tensor:
-    """Make a tensor from `args`, which are either sizes or one collection of values."""
-    sizes = args[0] if len(args) == 1 and isinstance(args[0], Size) else args or (0,)
-    if all(isinstance(size, int | np.integer) for size in sizes):
-        return zeros(sizes, dtype=dtype, device=device)
-    if len(args) == 1 and isinstance(args[0], Sequence | np.ndarray | Tensor):
-        return as_tensor(args[0], dtype, device)
-    raise TypeError(f"{caller} takes sizes or a list. Use impl.tensor(values).")
-
-
-class _TensorType(type):
+class TensorType(type):
     """The type of these classes. Each makes plain tensors, which count as its instances."""
 
     dtype: dtypes.dtype
@@ -44,7 +24,8 @@ class _TensorType(type):
         return cls.device == "cuda"
 
     def __call__(cls, *args: Any) -> Tensor:
-        return _construct(cls.__name__, args, cls.dtype, cls.device)
+        """Return zeros of the given sizes, or a tensor of the given values."""
+        return from_sizes_or_values(cls.__name__, args, cls.dtype, cls.device)
 
     def __instancecheck__(cls, value: object) -> bool:
         return (
@@ -52,7 +33,7 @@ class _TensorType(type):
         )
 
 
-class FloatTensor(metaclass=_TensorType):
+class FloatTensor(TypedTensor, metaclass=TensorType):
     """Float32 on the CPU. Call it with values or sizes, or give it to `type` or `isinstance`.
 
     `impl.cuda` has a class of each of these names for the GPU.
@@ -67,53 +48,37 @@ class FloatTensor(metaclass=_TensorType):
     dtype = dtypes.float32
 
 
-class DoubleTensor(metaclass=_TensorType):
+class DoubleTensor(TypedTensor, metaclass=TensorType):
     """Float64 on the CPU. See `FloatTensor`."""
 
     dtype = dtypes.float64
 
 
-class HalfTensor(metaclass=_TensorType):
+class HalfTensor(TypedTensor, metaclass=TensorType):
     """Float16 on the CPU. See `FloatTensor`."""
 
     dtype = dtypes.float16
 
 
-class LongTensor(metaclass=_TensorType):
+class LongTensor(TypedTensor, metaclass=TensorType):
     """Int64 on the CPU. See `FloatTensor`."""
 
     dtype = dtypes.int64
 
 
-class IntTensor(metaclass=_TensorType):
+class IntTensor(TypedTensor, metaclass=TensorType):
     """Int32 on the CPU. See `FloatTensor`."""
 
     dtype = dtypes.int32
 
 
-class ByteTensor(metaclass=_TensorType):
+class ByteTensor(TypedTensor, metaclass=TensorType):
     """Uint8 on the CPU. See `FloatTensor`."""
 
     dtype = dtypes.uint8
 
 
-class BoolTensor(metaclass=_TensorType):
+class BoolTensor(TypedTensor, metaclass=TensorType):
     """Bools on the CPU. See `FloatTensor`."""
 
     dtype = dtypes.bool_
-
-
-ON_GPU: dict[str, Any] = {  # what `impl.cuda` offers
-    kind.__name__: _TensorType(
-        kind.__name__, (), {"__module__": "impl.cuda", "dtype": kind.dtype, "device": "cuda"}
-    )
-    for kind in (
-        FloatTensor,
-        DoubleTensor,
-        HalfTensor,
-        LongTensor,
-        IntTensor,
-        ByteTensor,
-        BoolTensor,
-    )
-}

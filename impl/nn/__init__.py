@@ -15,6 +15,7 @@ from impl.nn.activations import (
     Hardswish,
     LeakyReLU,
     LogSoftmax,
+    PReLU,
     ReLU,
     ReLU6,
     Sigmoid,
@@ -24,7 +25,7 @@ from impl.nn.activations import (
     Tanh,
 )
 from impl.nn.attention import MultiheadAttention
-from impl.nn.containers import ModuleDict, ModuleList, ParameterList, Sequential
+from impl.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from impl.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
 from impl.nn.dense import Embedding, Flatten, Identity, Linear, Unflatten
 from impl.nn.dropout import Dropout, Dropout2d
@@ -73,6 +74,7 @@ from impl.nn.pooling import (
 from impl.nn.recurrent.cells import GRUCell, LSTMCell, RNNCell
 from impl.nn.recurrent.layers import GRU, LSTM, RNN
 from impl.nn.resampling import PixelShuffle, PixelUnshuffle, Upsample
+from impl.nn.similarity import CosineSimilarity
 from impl.nn.transformer import (
     Transformer,
     TransformerDecoder,
@@ -104,7 +106,9 @@ __all__ = [
     "Conv1d",
     "Conv2d",
     "ConvTranspose2d",
+    "CosineSimilarity",
     "CrossEntropyLoss",
+    "DataParallel",
     "Dropout",
     "Dropout2d",
     "Embedding",
@@ -131,7 +135,9 @@ __all__ = [
     "ModuleList",
     "MultiheadAttention",
     "NLLLoss",
+    "PReLU",
     "Parameter",
+    "ParameterDict",
     "ParameterList",
     "PixelShuffle",
     "PixelUnshuffle",
@@ -170,7 +176,7 @@ __all__ = [
 # Type checkers must not see `__getattr__`, or they would accept any misspelt name.
 if TYPE_CHECKING:
     from impl.nn import parallel as parallel
-    from impl.nn.parallel import DataParallel as DataParallel
+    from impl.nn.parallel import DataParallel
     from impl.parallel import SyncBatchNorm
 else:
 

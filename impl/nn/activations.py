@@ -5,7 +5,10 @@ from impl.autograd.methods import reductions, unary
 from impl.autograd.methods.inplace import in_place
 from impl.autograd.methods.operands import floats_of
 from impl.autograd.tensor import Tensor, apply
-from impl.nn.module import Module
+from impl.creation import zeros
+from impl.devices import Device
+from impl.nn.init import constant_
+from impl.nn.module import Module, Parameter
 from impl.ops import activations
 
 _GELUS = {"none": activations.gelu, "tanh": activations.gelu_tanh}
@@ -30,6 +33,25 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
         return in_place(leaky_relu)(input, negative_slope)
     floats_of("leaky_relu", input)
     return apply(activations.leaky_relu, input, float(negative_slope))
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """Multiply the negative elements of `input` by the slopes in `weight`, which get a gradient.
+
+    `weight` holds one slope, or a vector with one for each channel of `input` `(N, C, ...)`.
+
+    Examples:
+        >>> F.prelu(impl.tensor([[-2.0, -2.0], [3.0, 3.0]]), impl.tensor([0.5, 0.25])).tolist()
+        [[-1.0, -0.5], [3.0, 3.0]]
+    """
+    shape = floats_of("prelu", input, weight).shape
+    if weight.ndim > 1 or (weight.numel() != 1 and weight.shape != shape[1:2]):
+        raise RuntimeError(
+            f"prelu: weight {weight.shape} must hold one slope, or one for each channel of the "
+            f"input {shape}, whose channels are dimension 1"
+        )
+    slopes = weight.view((weight.numel(), *[1] * len(shape[2:])) if shape else ())
+    return apply(activations.leaky_relu, input, slopes)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
@@ -179,6 +201,48 @@ class LeakyReLU(Module):
     def forward(self, input: Tensor) -> Tensor:
         """Scale the negative elements of `input` by `negative_slope`."""
         return leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class PReLU(Module):
+    """A `LeakyReLU` that learns its slope, for all channels together or for each of them.
+
+        y = x if x > 0 else weight * x
+
+    Args:
+        num_parameters: The number of slopes in `weight`: 1, or C for one in each channel.
+        init: The value at which the slopes start.
+        device: The device of the weight.
+        dtype: The type of the weight.
+
+    Shape:
+        The input is `(N, C, ...)`, or of any shape for one slope. The output has the same shape.
+
+    Examples:
+        >>> layer = nn.PReLU()
+        >>> layer(impl.tensor([-2.0, 2.0])).tolist(), layer.weight.tolist()
+        ([-0.5, 2.0], [0.25])
+    """
+
+    _repr_fields = ("num_parameters",)
+
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        device: Device = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        self.num_parameters, self.init = num_parameters, init
+        self.weight = Parameter(zeros(num_parameters, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Set every slope to `init`."""
+        constant_(self.weight, self.init)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Scale the negative elements of `input` by the learned slopes."""
+        return prelu(input, self.weight)
 
 
 class GELU(Module):

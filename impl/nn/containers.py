@@ -1,6 +1,7 @@
 """Modules that contain other modules or parameters, by position or by name."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
@@ -166,7 +167,50 @@ class ParameterList(_Numbered):
         super()._put_member(name, Parameter(item) if type(item) is Tensor else item)
 
 
-class ModuleDict(Module):
+class _Named(Module):
+    """The dict behaviour that `ModuleDict` and `ParameterDict` have in common.
+
+    The items are ordinary attributes, so `Module` finds them like any others.
+    """
+
+    _member_kind: ClassVar[type[Any]] = Module
+    # A compiled step watches the values of attributes, but not their order. Removing an item and
+    # adding it again changes only the order, so this count changes with it.
+    _items_removed = 0
+
+    def pop(self, key: str) -> Any:
+        """Remove the item named `key`, and return it."""
+        item = self[key]
+        del self[key]
+        return item
+
+    def keys(self) -> Iterable[str]:
+        """Return the items' names, in the order of insertion."""
+        return dict(self.items()).keys()
+
+    def values(self) -> Iterable[Any]:
+        """Return the items, in the order of insertion."""
+        return dict(self.items()).values()
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        """Return the pairs of a name and an item, in the order of insertion."""
+        return self._members_of_kind(self._member_kind)
+
+    def __len__(self) -> int:
+        return len(self._members_of_kind(self._member_kind))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __getitem__(self, key: str) -> Any:
+        return dict(self.items())[key]
+
+    def __delitem__(self, key: str) -> None:
+        delattr(self, key)
+        self._items_removed += 1
+
+
+class ModuleDict(_Named):
     """A dict of modules that their parent trains, saves and converts.
 
     It keeps the order of insertion and has no `forward`. A key becomes an attribute, so it must be
@@ -189,35 +233,80 @@ class ModuleDict(Module):
         for name, module in dict(modules).items():
             self[name] = module
 
-    def pop(self, key: str) -> Any:
-        """Remove the module named `key`, and return it."""
-        module = self[key]
-        del self[key]
-        return module
-
-    def keys(self) -> Iterable[str]:
-        """Return the modules' names, in the order of insertion."""
-        return dict(self.items()).keys()
-
-    def values(self) -> Iterable[Any]:
-        """Return the modules, in the order of insertion."""
-        return dict(self.items()).values()
-
-    def items(self) -> Iterable[tuple[str, Any]]:
-        """Return the pairs of a name and a module, in the order of insertion."""
-        return self._members_of_kind(Module)
-
-    def __len__(self) -> int:
-        return len(self._members_of_kind(Module))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.keys())
-
-    def __getitem__(self, key: str) -> Any:
-        return dict(self.items())[key]
-
     def __setitem__(self, key: str, module: Module) -> None:
         self.add_module(key, module)
 
-    def __delitem__(self, key: str) -> None:
-        delattr(self, key)
+
+class ParameterDict(_Named):
+    """A dict of parameters that their parent trains, saves and converts.
+
+    Its keys are limited as those of a `ModuleDict` are. A plain tensor is wrapped in a `Parameter`.
+    Unlike in torch, any other value is refused.
+
+    Args:
+        parameters: The first items, as `update` takes them.
+
+    Examples:
+        >>> scales = nn.ParameterDict({"right": impl.ones(2), "left": impl.ones(3)})
+        >>> list(scales.state_dict()), scales["left"].shape
+        (['left', 'right'], (3,))
+    """
+
+    _member_kind = Parameter
+
+    def __init__(self, parameters: Any = None) -> None:
+        self.update(() if parameters is None else parameters)
+
+    def update(self, parameters: Any) -> None:
+        """Add or replace parameters, given as a mapping or as pairs of a name and a tensor.
+
+        As in torch, a plain dict is taken in the order of its sorted keys. An `OrderedDict`, a
+        `ParameterDict` and pairs keep their own order.
+        """
+        named = dict(parameters)
+        is_unordered = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict)
+        for name in sorted(named) if is_unordered else named:
+            self[name] = named[name]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Return the parameter named `key`, or `default` if there is none."""
+        return dict(self.items()).get(key, default)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        """Return the parameter named `key`. If there is none, first add `default` as that."""
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the last parameter, and return its name and itself."""
+        name, _ = dict(self.items()).popitem()
+        return name, self.pop(name)
+
+    def clear(self) -> None:
+        """Remove all parameters."""
+        for name in self:
+            del self[name]
+
+    def copy(self) -> "ParameterDict":
+        """Return a new `ParameterDict` that holds the same parameters, and not copies of them."""
+        return ParameterDict(self)
+
+    def fromkeys(self, keys: Iterable[str], default: Any = None) -> "ParameterDict":
+        """Return a new `ParameterDict` that has the tensor `default` under each of `keys`."""
+        return ParameterDict((key, default) for key in keys)
+
+    def __setitem__(self, key: str, value: Tensor) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"ParameterDict takes tensors, but {key} is {type(value).__name__}")
+        self.register_parameter(key, value if isinstance(value, Parameter) else Parameter(value))
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self))
+
+    def __or__(self, other: Any) -> "ParameterDict":
+        return self.copy().__ior__(other)
+
+    def __ior__(self, other: Any) -> Self:
+        self.update(other)
+        return self

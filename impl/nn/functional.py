@@ -4,6 +4,7 @@ They keep no state, so weights and running statistics are passed as arguments. T
 name in `impl.nn` documents each one's formula and shapes.
 """
 
+from impl.autograd.methods.products import cosine_similarity
 from impl.autograd.methods.unary import sigmoid, tanh
 from impl.nn.activations import (
     elu,
@@ -13,6 +14,7 @@ from impl.nn.activations import (
     leaky_relu,
     log_softmax,
     logsigmoid,
+    prelu,
     relu,
     relu6,
     silu,
@@ -68,6 +70,7 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv_transpose2d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "dropout2d",
@@ -96,6 +99,7 @@ __all__ = [
     "pad",
     "pixel_shuffle",
     "pixel_unshuffle",
+    "prelu",
     "relu",
     "relu6",
     "rms_norm",

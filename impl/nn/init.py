@@ -9,7 +9,10 @@ For a weight of shape `(outputs, inputs, *kernel)`, `fan_in` is `inputs * prod(k
 """
 
 import math
+import warnings
+from collections.abc import Callable
 from statistics import NormalDist
+from typing import ParamSpec
 
 import numpy as np
 
@@ -34,6 +37,8 @@ __all__ = [
     "xavier_uniform_",
     "zeros_",
 ]
+
+P = ParamSpec("P")
 
 _GAINS = {"linear": 1, "conv2d": 1, "sigmoid": 1, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
 
@@ -115,11 +120,11 @@ def trunc_normal_(
     `mean` and `std` describe the distribution before it is cut. `a` and `b` are values, and not
     multiples of `std`.
     """
-    normal = NormalDist(mean, std)
-    low, high = normal.cdf(a), normal.cdf(b)
+    uncut = NormalDist(mean, std)
+    low, high = uncut.cdf(a), uncut.cdf(b)
     quantiles = rand(tensor.shape, dtype=float64, generator=generator) * (high - low) + low
     inside = quantiles.clamp(2**-53, 1 - 2**-53).numpy()  # The inverse is infinite at 0 and 1.
-    return tensor.copy_(from_numpy(np.vectorize(normal.inv_cdf, "d")(inside)).clamp(a, b))
+    return tensor.copy_(from_numpy(np.vectorize(uncut.inv_cdf, "d")(inside)).clamp(a, b))
 
 
 def xavier_uniform_(tensor: Tensor, gain: float = 1, generator: Source = None) -> Tensor:
@@ -231,3 +236,27 @@ def _fans(tensor: Tensor) -> dict[str, int]:
         raise ValueError(f"this needs a weight of two dimensions or more, not {tensor.shape}")
     outputs, inputs, *kernel = tensor.shape
     return {"fan_in": inputs * math.prod(kernel), "fan_out": outputs * math.prod(kernel)}
+
+
+def _deprecated(present: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Return a function that warns as torch's older spelling does, and then calls `present`."""
+    name = present.__name__.removesuffix("_")
+
+    def fill(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        warnings.warn(f"nn.init.{name} is deprecated. Use {name}_.", FutureWarning, stacklevel=2)
+        return present(*args, **kwargs)
+
+    fill.__name__ = fill.__qualname__ = name
+    fill.__doc__ = f"Call `{name}_`, with a `FutureWarning`."
+    return fill
+
+
+constant = _deprecated(constant_)
+eye = _deprecated(eye_)
+kaiming_normal = _deprecated(kaiming_normal_)
+kaiming_uniform = _deprecated(kaiming_uniform_)
+normal = _deprecated(normal_)
+orthogonal = _deprecated(orthogonal_)
+uniform = _deprecated(uniform_)
+xavier_normal = _deprecated(xavier_normal_)
+xavier_uniform = _deprecated(xavier_uniform_)

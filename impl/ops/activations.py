@@ -29,15 +29,21 @@ def relu_gradient(grad: Array, result: Array, out: Array | None = None) -> Array
 
 @op()
 @elementwise
-def leaky_relu(a: Array, slope: float) -> Array:
-    """Return `a` where it is positive, and `a * slope` elsewhere."""
+def leaky_relu(a: Array, slope: Array | float) -> Array:
+    """Return `a` where it is positive, and `a * slope` elsewhere. An array of slopes broadcasts."""
     return np.where(a > 0, a, a * slope)
 
 
 @leaky_relu.gradient("a")
 @elementwise
-def _(grad: Array, a: Array, slope: float) -> Array:
+def _(grad: Array, a: Array, slope: Array | float) -> Array:
     return np.where(a > 0, grad, grad * slope)
+
+
+@leaky_relu.gradient("slope")
+@elementwise
+def _(grad: Array, a: Array) -> Array:
+    return np.where(a > 0, 0, grad * a)
 
 
 @op()

@@ -167,3 +167,5 @@ def require_enough(needed: Array, available: int) -> None:
 
 
 nonzero = without_gradient("nonzero", np.argwhere)
+# The order of a matrix's columns. The last row decides first, and ties keep their order.
+lexsort = without_gradient("lexsort", np.lexsort)

@@ -10,14 +10,16 @@ import numpy as np
 
 from impl import backend, dtypes
 from impl.backend import Array
+from impl.backend.dispatch import pure
 from impl.backend.faults import Fault
-from impl.backend.memory import as_contiguous, device_of, moved, on_host
+from impl.backend.memory import as_array, as_contiguous, device_of, moved, on_host
 from impl.devices import device
 from impl.generator import Generator, stream
 from impl.ops.op import Shape
 
 Source = Generator | None
 _NO_PROBABILITY = Fault(RuntimeError, "bernoulli takes probabilities between 0 and 1")
+_NO_DEVIATION = Fault(RuntimeError, "normal: std must be 0 or more")
 
 
 def uniform(shape: Shape, dtype: np.dtype[Any], generator: Source) -> Array:
@@ -31,6 +33,12 @@ def uniform(shape: Shape, dtype: np.dtype[Any], generator: Source) -> Array:
 def normal(shape: Shape, dtype: np.dtype[Any], generator: Source) -> Array:
     """Draw an array from the standard normal distribution."""
     return stream(generator).standard_normal(shape, _floating(dtype)).astype(dtype, copy=False)
+
+
+@pure
+def require_deviations(std: Array) -> None:
+    """Raise the error of `impl.normal` if a standard deviation is negative or NaN."""
+    backend.of(std).require_within(as_array((std >= 0).astype(np.int32)), 1, 1, _NO_DEVIATION)
 
 
 def integers(shape: Shape, dtype: np.dtype[Any], generator: Source, low: int, high: int) -> Array:

@@ -91,6 +91,28 @@ def _(grad: Array, a: Array) -> Array:
 
 
 @op()
+def log2(a: Array) -> Array:
+    """Return the logarithm to base 2. Unlike a scaled `log`, it is exact for powers of 2."""
+    return np.log2(a)
+
+
+@log2.gradient("a")
+def _(grad: Array, a: Array) -> Array:
+    return grad / (a * math.log(2))
+
+
+@op()
+def log10(a: Array) -> Array:
+    """Return the logarithm to base 10."""
+    return np.log10(a)
+
+
+@log10.gradient("a")
+def _(grad: Array, a: Array) -> Array:
+    return grad / (a * math.log(10))
+
+
+@op()
 def log1p(a: Array) -> Array:
     """Return `log(1 + a)`, accurately even for tiny `a`."""
     return np.log1p(a)

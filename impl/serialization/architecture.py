@@ -21,7 +21,11 @@ from impl.torch_objects import is_torch, unwrapped
 
 Node = dict[str, Any]
 
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.Identity)
+_LAYERS = set(nn.__all__) - {"DataParallel"}  # That wrapper names a GPU of the saving machine.
+_CONTAINERS = (
+    *(nn.Sequential, nn.ModuleList, nn.ModuleDict),
+    *(nn.ParameterList, nn.ParameterDict, nn.Identity),
+)
 # These arguments follow from the saved tensors, or have no meaning outside the saving process.
 _UNSAVED_ARGUMENTS = ("device", "dtype", "process_group", "weight", "pos_weight", "bias")
 # The arguments that are modules. A placeholder stands for each, until the saved members replace it.
@@ -68,7 +72,7 @@ def _describe(member: nn.Module | Tensor, path: str, seen: dict[int, str]) -> No
         kind = "parameter" if isinstance(member, nn.Parameter) else "buffer"
         return {"tensor": kind, "requires_grad": member.requires_grad}
     name, where = type(member).__name__, path or "the model"
-    if name not in nn.__all__ or getattr(nn, name) is not type(member):
+    if name not in _LAYERS or getattr(nn, name) is not type(member):
         raise UserCodeError(f"{where} is a {name}, which is not a built-in layer")
     hooks = member._call_hooks
     if "forward" in vars(member) or (hooks and (hooks.before or hooks.after)):
@@ -117,7 +121,7 @@ def _rebuild(node: Node, path: str, tensors: Mapping[str, Tensor], built: dict[s
         is_parameter, requires_grad = node["tensor"] == "parameter", node["requires_grad"]
         built[path] = nn.Parameter(tensors[path], requires_grad) if is_parameter else tensors[path]
         return built[path]
-    kind = getattr(nn, node["layer"]) if node["layer"] in nn.__all__ else None
+    kind = getattr(nn, node["layer"]) if node["layer"] in _LAYERS else None
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise ValueError(f"there is no layer {node['layer']!r}")
     arguments = {k: tuple(x) if isinstance(x, list) else x for k, x in node["arguments"].items()}

@@ -119,7 +119,7 @@ class _Segment:
 
     def __init__(self, call: Callable[[], Any], inputs: Sequence[Tensor], has_draws: bool) -> None:
         self._call, self._draws = call, _Draws() if has_draws else None
-        self._versions = [(x._version, x._version.count) for x in inputs]
+        self._inputs = [(x, x._version.count, x.shape) for x in inputs]
         self._modes = [(mode, mode.value) for mode in modes.values()]
         self._outline: list[Any] = []  # Describes each gradient kernel's values, in order.
         self.recomputed: dict[int, Iterable[Any]] = {}  # Those not used yet, by that position.
@@ -139,7 +139,7 @@ class _Segment:
 
     def recompute(self) -> None:
         """Repeat the call in the modes and with the draws of the first, and keep what it saves."""
-        if any(version.count != count for version, count in self._versions):
+        if any(x._version.count != count or x.shape != shape for x, count, shape in self._inputs):
             raise RuntimeError(
                 "an input of checkpoint was modified by an inplace operation, so the function "
                 "cannot be run again. Change a clone, and start no segment with an inplace layer."

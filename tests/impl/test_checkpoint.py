@@ -111,6 +111,10 @@ def test_a_second_call_that_would_differ_is_refused():
     shift += 1
     with pytest.raises(RuntimeError, match="an input of checkpoint was modified"):
         loss.backward()
+    loss = checkpoint(lambda rows: rows.flip(0).flatten() * x, shift).sum()
+    shift.unsqueeze_(0)
+    with pytest.raises(RuntimeError, match="an input of checkpoint was modified"):
+        loss.backward()
     loss = checkpoint(layer := nn.Sequential(nn.Dropout(), nn.Tanh()), x).sum()
     layer.eval()
     with pytest.raises(RuntimeError, match="did other work"):

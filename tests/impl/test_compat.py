@@ -15,7 +15,7 @@ import torch
 import impl
 import impl.distributed
 from impl import generator, nn
-from impl.compat import initialisers, paths
+from impl.compat import paths
 from impl.train import Trainer
 from tests.impl.compiler.twins import agree, batches, bits, network, training
 from tests.torch_oracle import OURS, assert_close, torch_state
@@ -241,7 +241,7 @@ def test_a_variable_is_a_detached_tensor_as_in_torch():
     assert facts(impl) == facts(torch)
 
 
-@pytest.mark.parametrize("name", initialisers.DEPRECATED)
+@pytest.mark.parametrize("name", [x for x in torch.nn.init.__all__ if x + "_" in nn.init.__all__])
 def test_a_deprecated_initialiser_warns_and_fills_as_the_present_one_does(name):
     args = [0.5] if name == "constant" else []
     for fw in (impl, torch):
@@ -276,6 +276,14 @@ def test_data_parallel_on_one_device_is_its_module_under_torchs_keys(device):
     outputs[-1].square().sum().backward(), expected.square().sum().backward()
     assert_close(ours.module.weight.grad, theirs.weight.grad)
     assert (step.replays, ours.module.weight.is_cuda) == (1, impl.cuda.is_available())
+
+
+def test_data_parallel_is_saved_without_an_architecture(tmp_path):
+    impl.save_model(model := nn.DataParallel(nn.Linear(3, 2), []), tmp_path / "m")
+    with pytest.raises(ValueError, match="no architecture, since the model is a DataParallel"):
+        impl.load_model(tmp_path / "m")
+    loaded = impl.load_model(tmp_path / "m", nn.DataParallel(nn.Linear(3, 2), []))
+    assert impl.compare_parameters(loaded, model) == {}
 
 
 def test_data_parallel_points_to_trainer_for_several_gpus(monkeypatch):

@@ -40,7 +40,8 @@ UNSUPPORTED = {
 WHOLLY_REFUSED = {"norm_nuc", "round_decimals_0", "round_decimals_3", "round_decimals_neg_3"}
 WHOLLY_REFUSED |= {"nn_functional_interpolate_area", "nn_functional_interpolate_bicubic"}
 REPLAYED = 2  # samples of each op
-RANDOM = re.compile(r"rand|empty|bernoulli|multinomial")
+RANDOM = re.compile(r"rand|empty|bernoulli|multinomial|^normal$")
+THINNED = {"unique": 23}  # It has 500 samples, of which only every so many is run.
 ADAPTERS = {  # where op_db calls a function in another way than its signature
     "bfloat16": None,  # NumPy cannot carry torch's, so test_op_db_narrow.py runs its samples.
     "T": lambda x: x.T,
@@ -48,29 +49,33 @@ ADAPTERS = {  # where op_db calls a function in another way than its signature
     "where": lambda x, *args: x.where(*args),
     "einsum": lambda tensors, equation: impl.einsum(equation, tensors),
     "zero_": lambda x: x.clone().zero_(),
+    "normal_in_place": lambda x, *args: x.clone().normal_(*args),
+    "normal_number_mean": lambda std, mean, *args, **kw: impl.normal(mean, std, *args, **kw),
     "nn.functional.embedding": lambda weight, rows, **options: impl.nn.functional.embedding(
         rows, weight, **options
     ),
 }
 
 
-def ours(name):
-    """Return `impl`'s function for the op that `op_db` calls `name`, or None."""
-    if name in ADAPTERS:
-        return ADAPTERS[name]
+def ours(op):
+    """Return `impl`'s function for an op of `op_db`, or None."""
+    for name in (op.formatted_name, op.name):  # The first has the variant's name too.
+        if name in ADAPTERS:
+            return ADAPTERS[name]
     if name.startswith("nn.functional."):
         return getattr(impl.nn.functional, name.removeprefix("nn.functional."), None)
     function = getattr(impl, name, None)
     return function if callable(function) else getattr(impl.Tensor, name, None)
 
 
-OPS = {op.formatted_name: op for op in op_db if ours(op.name) and op.supported_dtypes("cpu")}
+OPS = {op.formatted_name: op for op in op_db if ours(op) and op.supported_dtypes("cpu")}
 REQUIRED = """
     add sub mul div neg pow exp log sqrt abs tanh sigmoid clamp maximum minimum where sum mean var
     std max min amax amin argmax logsumexp matmul reshape view permute transpose flatten squeeze
     unsqueeze expand cat stack split chunk gather softmax log_softmax __getitem__ masked_fill tril
     conv2d avg_pool2d max_pool2d batch_norm layer_norm embedding dropout relu leaky_relu gelu pad
-    linear cross_entropy nll_loss mse_loss binary_cross_entropy_with_logits
+    linear cross_entropy nll_loss mse_loss binary_cross_entropy_with_logits log2 log10 nan_to_num
+    normal masked_select cosine_similarity prelu bincount unique
 """.split()  # noqa: SIM905
 
 
@@ -150,10 +155,10 @@ def run(op, sample, reversed_layout, device):
         assert reversed_layout
         assert op.name in ("view", "view_as")  # These need contiguous memory.
         with pytest.raises(RuntimeError, match="not contiguous"):
-            ours(op.name)(*our_args, **our_kwargs)
+            ours(op)(*our_args, **our_kwargs)
         return True
     try:
-        actual = ours(op.name)(*our_args, **our_kwargs)
+        actual = ours(op)(*our_args, **our_kwargs)
     except (TypeError, NotImplementedError) as error:
         if is_refusal(op, error):
             return False
@@ -192,9 +197,11 @@ def run(op, sample, reversed_layout, device):
 def samples_of(op, dtype, requires_grad):
     """Yield the op's samples. `op.sample_inputs` is slow, because it inspects the stack."""
     torch.default_generator.manual_seed(0)
-    for sample in op.sample_inputs_func(op, "cpu", dtype, requires_grad):
-        if sample.kwargs.get("memory_format") is torch.preserve_format:
-            del sample.kwargs["memory_format"]  # It is the default, and we would refuse it.
+    samples = op.sample_inputs_func(op, "cpu", dtype, requires_grad)
+    for sample in itertools.islice(samples, 0, None, THINNED.get(op.name, 1)):
+        for name, default in (("memory_format", torch.preserve_format), ("layout", torch.strided)):
+            if sample.kwargs.get(name) is default:
+                del sample.kwargs[name]  # We would refuse even the default.
         yield sample
 
 
@@ -263,7 +270,7 @@ def with_gradients(function, *args, **kwargs):
 
 @cases(torch.float32)
 def test_a_replay_on_other_values_gives_the_eager_bits(name, dtype, device):
-    op, function = OPS[name], ours(OPS[name].name)
+    op, function = OPS[name], ours(OPS[name])
     ran = outcomes(name, dtype, device)
     assert_compared(name, ran)
     samples = list(itertools.compress(samples_of(op, dtype, op.supports_autograd), ran))
@@ -303,7 +310,8 @@ def test_an_op_that_refuses_every_sample_fails(monkeypatch):
 def test_nearly_all_samples_run_and_the_docs_name_the_rest():
     required = [n for n, op in OPS.items() if op.name.removeprefix("nn.functional.") in REQUIRED]
     assert len({OPS[name].name for name in required}) == len(REQUIRED)
-    ran = [each for name in required for each in outcomes(name, torch.float32, "cpu")]
+    dtypes = {name: torch.int32 if name == "bincount" else torch.float32 for name in required}
+    ran = [each for name in required for each in outcomes(name, dtypes[name], "cpu")]
     assert len(ran) > 2100
     assert sum(ran) > 0.99 * len(ran)
     manual = (Path(__file__).parents[2] / "docs" / "framework.md").read_text()

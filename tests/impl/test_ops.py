@@ -8,6 +8,7 @@ from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import impl
+from tests.impl.compiler.twins import agree
 from tests.torch_oracle import OURS, assert_close, assert_matches_torch
 
 BINARY = [operator.add, operator.sub, operator.mul, operator.truediv, operator.eq, operator.ne]
@@ -95,6 +96,17 @@ CASES = {
     "tensors in lists": (lambda fw, a: a[:, [fw.tensor([0]), fw.tensor([2])]], (2, 3)),
     "a size plus a tuple": (lambda fw, a: fw.Tensor(a.shape + (4,)).fill_(1).to(a), (2, 3)),  # noqa: RUF005
     "Python's types": (lambda fw, a: a.to(float) * fw.ones(3, dtype=int), (2, 3)),
+    "exact logarithms": (lambda fw, a: (2**a).log2().floor() + (10**a).log10().floor(), LABELS),
+    "nan_to_num": (lambda fw, a: a.nan_to_num() + a.nan_to_num(1, 2, 3), EXTREMES),
+    "nan_to_num only once": (lambda fw, a: a.nan_to_num(np.inf, -np.inf, 5), EXTREMES),
+    "nan_to_num_": (lambda fw, a: a.half().nan_to_num_(None).float(), EXTREMES),
+    "normal without spread": (lambda fw, a: fw.normal(a, a[0] * 0) + fw.normal(a, 0), (2, 3)),
+    "bincount": (lambda fw, a: a.bincount(a.float() / 4, 7) + a.byte().bincount(None, 7), LABELS),
+    "bincount of nothing": (lambda fw, a: a.bincount(a.float(), 2), LABELS[:0]),
+    "unique NaNs": (lambda fw, a: fw.cat([a, a]).detach().unique(), EXTREMES),
+    "unique columns": (lambda fw, a: fw.cat(a.T.unique(True, True, True, 1)[1:]), TIES > 0),
+    "short vectors": (lambda fw, a, b: fw.nn.CosineSimilarity(1, 2.5)(a, b), TIES, (3,)),
+    "prelu at 0": (lambda fw, a, w: fw.nn.functional.prelu(a - 1, w), TIES, (3,)),
     "relu": (relu, (5, 3)),
     "relu 0-d": (relu, ()),
     "relu strided": (lambda fw, a: relu(fw, a.T).T[::2].sum(), (5, 3)),
@@ -178,6 +190,21 @@ def test_the_oracle_can_fail():
         (lambda a: impl.cat([a, a.T]), RuntimeError, r"tensor 1 has shape \(3, 2\)"),
         (lambda a: a.long() // 0, ZeroDivisionError, "by zero"),
         (lambda a: impl.zeros(1, layout=None), TypeError, "layout"),
+        (lambda a: a[0].bincount(), RuntimeError, "a vector of integers"),
+        (lambda a: (-a[0]).long().bincount(), RuntimeError, "no negative values, got -1"),
+        (lambda a: a[0].long().bincount(a), RuntimeError, r"weights must have shape \(3,\)"),
+        (lambda a: a[:0].unique(dim=1), RuntimeError, "nothing to compare"),
+        (lambda a: a.masked_select(a), RuntimeError, "a bool mask"),
+        (lambda a: a.masked_select(a.T > 0), RuntimeError, "do not broadcast"),
+        (lambda a: impl.normal(a, -a), RuntimeError, "std must be 0 or more"),
+        (lambda a: impl.normal(a, -1), RuntimeError, "std must be 0 or more"),
+        (lambda a: impl.normal(a, 1, (2,)), TypeError, "size only if"),
+        (lambda a: impl.normal(a, dtype=impl.half), TypeError, "dtype only if"),
+        (lambda a: impl.normal(0, 1), TypeError, "needs a size"),
+        (lambda a: a.random_(3, 3), RuntimeError, "cannot draw from 3 to below 3"),
+        (lambda a: a.byte().random_(257), RuntimeError, "within 0 to 255"),
+        (lambda a: impl.nn.functional.prelu(a, a[:, 0]), RuntimeError, "for each channel"),
+        (lambda a: impl.cosine_similarity(a.long(), a.long()), RuntimeError, "floating point"),
         (lambda a: a.item(), RuntimeError, "6 elements"),
         (lambda a: linear(impl, a, a.T), RuntimeError, "does not fit"),
         (lambda a: linear(impl, a, a, a[0]), RuntimeError, "bias must be"),
@@ -199,6 +226,72 @@ def test_the_oracle_can_fail():
 def test_bad_arguments_are_named(call, error, message, device):
     with pytest.raises(error, match=message):
         call(impl.ones(2, 3, device=device)).tolist()  # a GPU's faults show once it is read
+
+
+def test_unique_and_bincount_pass_gradients():
+    x = impl.tensor([7.0, 3.0, 7.0], requires_grad=True)
+    (x.unique() * impl.tensor([1, 2])).sum().backward()
+    assert x.grad.tolist() == [2, 1, 0]
+    totals = impl.tensor([1, 0, 1]).bincount(x)
+    assert impl.autograd.grad(totals, x, impl.tensor([4.0, 5.0]))[0].tolist() == [5, 4, 5]
+
+
+@pytest.mark.parametrize("name", ["bincount", "unique"])
+def test_a_shape_that_depends_on_the_data_is_never_replayed(name):
+    class Inside(impl.autograd.Function):
+        forward = staticmethod(lambda ctx, x: getattr(x, name)())
+
+    def reason(function):
+        def program(wrap):
+            step = wrap(lambda x: function(x) + 1)
+            return [step(impl.tensor([0, 1, n])) for n in range(4)]
+
+        return agree(program).reason
+
+    assert reason(getattr(impl, name)) == "it reads a tensor's value"
+    assert reason(Inside.apply).endswith("whose shapes depend on the data")
+
+
+def test_normal_has_the_given_moments(device):
+    impl.manual_seed(0)
+    mean, std = impl.tensor([-3.0, 50.0], device=device), impl.tensor([0.5, 4.0], device=device)
+    for drawn, expected in [
+        (impl.normal(mean.expand(9000, 2), std), [[-3, 50], [0.5, 4]]),
+        (impl.normal(2, std.expand(9000, 2)), [[2, 2], [0.5, 4]]),
+        (impl.normal(-3, 0.5, (9000, 1), device=device, requires_grad=True), [[-3], [0.5]]),
+    ]:
+        assert drawn.is_leaf
+        np.testing.assert_allclose([drawn.mean(0).tolist(), drawn.std(0).tolist()], expected, 0.05)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "float16"])
+@pytest.mark.parametrize("bounds", [(), (2,), (1, 2), (1, None)], ids=str)
+def test_random_covers_torchs_range(dtype, bounds):
+    def drawn(fw):
+        fw.manual_seed(0)
+        x = fw.empty(30_000, dtype=getattr(fw, dtype))
+        return x.random_(*bounds).min().item(), x.max().item()
+
+    assert drawn(impl) == drawn(torch)
+
+
+def test_a_replay_draws_anew_as_an_eager_step_does(device):
+    def draw(x):
+        return (
+            x.long().random_(),
+            x.clone().random_(to=9),
+            impl.normal(x, x),
+            impl.normal(1, 2, [3]),
+        )
+
+    def program(wrap):
+        step = wrap(draw)
+        return [step(impl.full((3,), n + 0.5, device=device)) for n in range(3)]
+
+    step = agree(program)
+    assert step.replays == 2
+    with pytest.raises(RuntimeError, match="std must be 0 or more"):
+        step(impl.full((3,), -1.0, device=device))[2].tolist()
 
 
 def assigned(key):

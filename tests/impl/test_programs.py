@@ -55,6 +55,8 @@ IN_PLACE = {
     "relu_": lambda fw, a, b, n: a.sub_(0.1).relu_(),
     "fill_": lambda fw, a, b, n: a.fill_(n + 0.5),
     "masked_fill_": lambda fw, a, b, n: a.masked_fill_(a > 0.3, -1),
+    "unsqueeze_": lambda fw, a, b, n: a.unsqueeze_(-n),
+    "squeeze_": lambda fw, a, b, n: a.squeeze_(-1) if n else a.squeeze_(),
     "put rows": lambda fw, a, b, n: (a.__setitem__([-1], b.mean()), a)[1],
     "put mask": lambda fw, a, b, n: (a.__setitem__(a > 0.3, b.mean()), a)[1],
 }

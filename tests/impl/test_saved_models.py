@@ -61,7 +61,8 @@ def every_layer():
         nn.ConstantPad2d(1, -impl.inf), nn.ReflectionPad1d(1), nn.ReflectionPad2d(1),
         nn.ReplicationPad1d(1), nn.ReplicationPad2d(1), nn.CircularPad1d(1), nn.CircularPad2d(1),
         nn.HuberLoss("sum", 2), nn.SmoothL1Loss(reduction="sum", beta=2),
-        nn.KLDivLoss(reduction="batchmean", log_target=True),
+        nn.KLDivLoss(reduction="batchmean", log_target=True), nn.PReLU(3, 0.1),
+        nn.ParameterDict([("b", impl.ones(2)), ("a", impl.ones(1))]), nn.CosineSimilarity(0, 0.1),
     ])  # fmt: skip
 
 
@@ -85,8 +86,8 @@ def facts(model):
 @pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.gz"])
 def test_every_built_in_layer_loads_without_code(tmp_path, name, device):
     model = every_layer().to(device)
-    kinds = {getattr(nn, name) for name in nn.__all__ if name[0].isupper()} - {nn.Parameter}
-    assert {type(each) for each in model.modules()} == kinds
+    kinds = {getattr(nn, name) for name in nn.__all__ if name[0].isupper()}
+    assert {type(each) for each in model.modules()} == kinds - {nn.Parameter, nn.DataParallel}
     impl.save_model(
         model, tmp_path / name, description="ü\n", version="2", epochs=3, final_loss=0.5
     )

@@ -6,7 +6,7 @@ share them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import numpy as np
@@ -15,7 +15,7 @@ from impl import devices, dtypes
 from impl.autograd import tensor as core
 from impl.autograd.methods.operands import Operand, as_operand, cast, on_device, values_of
 from impl.autograd.mode import grad_mode
-from impl.autograd.shapes import Sizes, as_shape
+from impl.autograd.shapes import Size, Sizes, as_shape
 from impl.backend import Array, dispatch, gpus
 from impl.backend.arrays import Kernel
 from impl.backend.dispatch import as_constant, observe, pure
@@ -106,6 +106,39 @@ def _holds_float64(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return not set(map(type, data)) <= {bool, int, float} and any(map(_holds_float64, data))
     return isinstance(data, np.ndarray | np.generic) and data.dtype == float
+
+
+def shared(data: Any, dtype: dtypes.dtype | None, device: devices.Device) -> Tensor:
+    """Return `data` as a tensor of that dtype on that device, with a copy only if it needs one."""
+    if isinstance(data, np.ndarray) and (
+        data.dtype in dtypes.BY_NUMPY or dtypes.is_bfloat16(data.dtype)
+    ):
+        data = core.wrap(data.view(np.ndarray))
+    if isinstance(data, core.Tensor):
+        return to(data, device, dtype)
+    return copied(data, None, {"dtype": dtype, "device": device})
+
+
+def from_sizes_or_values(
+    caller: str, args: tuple[Any, ...], dtype: dtypes.dtype, device: devices.Device
+) -> Tensor:
+    """Make zeros if `args` are sizes, and otherwise a tensor of their one collection of values."""
+    sizes = args[0] if len(args) == 1 and isinstance(args[0], Size) else args or (0,)
+    if all(isinstance(size, int | np.integer) for size in sizes):
+        return filled(as_shape((sizes,)), 0, dtype, {"device": device})
+    if len(args) == 1 and isinstance(args[0], Sequence | np.ndarray | core.Tensor):
+        return shared(args[0], dtype, device)
+    raise TypeError(f"{caller} takes sizes or a list. Use impl.tensor(values).")
+
+
+def new(input: Tensor, *args: Any) -> Tensor:
+    """Return zeros of the given sizes, or a list's values, with this tensor's dtype and device.
+
+    Examples:
+        >>> impl.arange(3).new(2), impl.ones(3).new([2])
+        (tensor([0, 0]), tensor([2.]))
+    """
+    return from_sizes_or_values("new", args, input.dtype, input.device)
 
 
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:

@@ -21,13 +21,14 @@ from impl.autograd.methods.operands import (
     as_non_view,
     as_operand,
     as_type,
+    common_shape,
     on_device,
     on_one_device,
     require_one_dtype,
     values_of,
 )
 from impl.autograd.shapes import broadcasts_to, numpy_names, resolve_dim
-from impl.backend import dispatch
+from impl.backend import Array, dispatch
 from impl.backend.dispatch import observe, require_eager
 from impl.ops import indexing, layout
 
@@ -170,10 +171,30 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     With `as_tuple`, return one vector for each dimension, which can be used as an index. The shape
     depends on the values, so a compiled step that calls this cannot be replayed.
     """
-    observe(array_of(input, "nonzero"))  # the result's shape depends on the values
-    require_eager("has a Function or a hook whose shapes depend on the data", inside_call=True)
+    shape_depends_on(array_of(input, "nonzero"))
     coordinates = core.apply(indexing.nonzero, at_least_1d(input) if as_tuple else input)
     return tuple(map(clone, coordinates.unbind(1))) if as_tuple else coordinates.contiguous()
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """Return a vector with the elements of `input` where the bool tensor `mask` is true.
+
+    The two are broadcast. The result's length depends on the values, so a compiled step that calls
+    this cannot be replayed.
+
+    Examples:
+        >>> impl.tensor([[1, 2], [3, 4]]).masked_select(impl.tensor([False, True]))
+        tensor([2, 4])
+    """
+    arithmetic.require_mask(mask, "masked_select")
+    shape = common_shape("masked_select", [array_of(input, "masked_select").shape, mask.shape])
+    return getitem(input.expand(shape), mask.expand(shape))
+
+
+def shape_depends_on(array: Array) -> None:
+    """Rule out a replay of the step being recorded, since `array`'s values decide a shape."""
+    observe(array)
+    require_eager("has a Function or a hook whose shapes depend on the data", inside_call=True)
 
 
 @overload

@@ -3,6 +3,8 @@
 An in-place call runs the ordinary op, and copies the result into the tensor. It advances the
 tensor's version, so that backward can tell if a saved tensor has changed. If gradients are
 involved, the op also becomes part of the history of the tensor, and of all that share its memory.
+
+`squeeze_` and `unsqueeze_` change no values. They give one tensor a new view of its own memory.
 """
 
 from __future__ import annotations
@@ -22,8 +24,9 @@ from impl.autograd.methods.operands import (
     on_device,
 )
 from impl.autograd.mode import grad_mode
-from impl.autograd.shapes import broadcasts_to
+from impl.autograd.shapes import Dims, broadcasts_to, numpy_names
 from impl.backend import Array, dispatch
+from impl.backend.dispatch import require_eager
 from impl.backend.memory import is_writable, overwrite
 from impl.ops import layout
 
@@ -76,6 +79,53 @@ def zero_(input: Tensor) -> Tensor:
     return copy_(input, 0)
 
 
+@numpy_names
+def squeeze_(input: Tensor, dim: Dims = None) -> Tensor:
+    """Remove dimensions of size 1 in place, as `squeeze` chooses them, and return the tensor.
+
+    See `unsqueeze_` for what that means for views and gradients.
+
+    Examples:
+        >>> x = impl.zeros(1, 3, 1)
+        >>> x.squeeze_(0) is x, x.shape
+        (True, (3, 1))
+    """
+    return _change_shape(input, lambda former: former.squeeze(dim), "squeeze")
+
+
+@numpy_names
+def unsqueeze_(input: Tensor, dim: int) -> Tensor:
+    """Insert a dimension of size 1 at position `dim` in place, and return the tensor.
+
+    Other tensors that share its memory keep their shapes. A tensor that keeps a gradient, such as a
+    parameter, is refused, and so is a `.grad`. Unlike in torch, that holds under `no_grad` too.
+
+    Examples:
+        >>> x = impl.zeros(3)
+        >>> x.unsqueeze_(0) is x, x.shape
+        (True, (1, 3))
+    """
+    return _change_shape(input, lambda former: former.unsqueeze(dim), "unsqueeze")
+
+
+def _change_shape(input: Tensor, change: Callable[[Tensor], Tensor], name: str) -> Tensor:
+    """Make `input` become its own view `change(input)`, and return it. `name` is that of `change`.
+
+    The version stays, because what backward has saved is an array, which keeps its shape.
+    """
+    if is_recorded(input):
+        views.require_rewritable(input)
+    if input._leaf or input._grad_of:  # Its slot, its optimiser's state or its leaf would not fit.
+        raise RuntimeError(
+            f"{name}_ cannot change the shape of a tensor that keeps a gradient, or of a .grad. "
+            f"Use {name}, which returns a view."
+        )
+    # In a replay, such code gets new tensors, and so could not change those of its caller.
+    require_eager(f"calls {name}_ in a hook or a Function", inside_call=True)
+    views.replace_by_view(input, change)
+    return input
+
+
 def is_recorded(input: Tensor, *operands: Any) -> bool:
     """Return whether autograd must record an in-place change to `input` from these operands."""
     array_of(input, "an in-place operation")
@@ -112,5 +162,8 @@ def begin_write(input: Tensor) -> Array:
             "this tensor cannot be changed in place: it is expanded, or shares a read-only array. "
             "Change a clone of it."
         )
-    input._version.count += 1
+    version = input._version
+    version.count += 1
+    if version.is_cut:
+        version.rewrites, version.is_cut = version.rewrites + 1, False
     return input._array

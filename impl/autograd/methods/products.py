@@ -1,4 +1,4 @@
-"""Matrix products, and `einsum`, which is built on them."""
+"""Products of matrices and of vectors, and `einsum`, which is built on them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from impl import dtypes
 from impl.autograd import tensor as core
-from impl.autograd.methods.operands import array_of, as_non_view
+from impl.autograd.methods.operands import (
+    array_of,
+    as_non_view,
+    cast,
+    common_shape,
+    result_type,
+    widened,
+)
 from impl.ops import products
 
 if TYPE_CHECKING:
@@ -67,6 +74,33 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """Return the matrix of all products of two vectors: `result[i, j] = input[i] * vec2[j]`."""
     return _require_ndim(1, "outer", input, vec2)[0][:, None] * vec2
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """Return the cosine of the angle between the vectors that lie along `dim` of two tensors.
+
+        y = sum(x1 * x2) / (max(norm(x1), eps) * max(norm(x2), eps))
+
+    The tensors are broadcast first, and the result lacks the dimension `dim`.
+
+    Examples:
+        >>> impl.cosine_similarity(impl.tensor([[2.0, 0.0], [0.0, 3.0]]), impl.tensor([-5.0, 0.0]))
+        tensor([-1.,  0.])
+    """
+    shapes = [array_of(x, "cosine_similarity").shape for x in (x1, x2)]
+    shape = common_shape("cosine_similarity", shapes)
+    if not (dtype := result_type(x1, x2)).is_floating_point:
+        raise RuntimeError(f"cosine_similarity needs floating point, got {dtype}. Use float().")
+    if eps < 0:
+        raise RuntimeError(f"cosine_similarity: eps must be 0 or more, got {eps}")
+
+    def direction(x: Tensor) -> Tensor:
+        vectors = widened(cast(x, dtype)).expand(shape)
+        length = vectors.norm(2, dim, True).clone()
+        length.detach().clamp_(min=eps)  # As in torch, the gradient does not know of this limit.
+        return vectors / length
+
+    return cast((direction(x1) * direction(x2)).sum(dim), dtype)
 
 
 def einsum(equation: str, *operands: Any) -> Tensor:

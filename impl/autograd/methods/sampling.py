@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from types import EllipsisType
 from typing import TYPE_CHECKING
 
 from impl import dtypes
@@ -30,6 +32,37 @@ def normal_(input: Tensor, mean: float = 0, std: float = 1, *, generator: Source
     if std < 0:
         raise RuntimeError(f"normal_: std must be 0 or more, got {std}")
     return input.copy_(_draw_like(input, sampling.normal, generator) * std + mean)
+
+
+def random_(
+    input: Tensor,
+    *bounds: int | None,
+    to: int | EllipsisType | None = ...,
+    generator: Source = None,
+) -> Tensor:
+    """Fill this tensor in place with random whole numbers, and return it.
+
+    Call it as `random_(to)` or `random_(low, to)`. `low` is 0 by default, and `to` is excluded.
+    Without `to`, or with None, the draws reach the dtype's largest integer. For floating point,
+    that is the last one before the first gap, such as `2**24` for float32. Unlike in torch, a bound
+    beyond that is refused.
+
+    Examples:
+        >>> set(impl.empty(100).random_(3, 5).tolist())
+        {3.0, 4.0}
+    """
+    given = bounds if to is ... else (*bounds, to)
+    low, high = (0, *given)[-2:] if given else (0, None)
+    if len(given) > 2 or low is None:
+        raise TypeError("random_ takes no bound, (to) or (low, to)")
+    least, most = _whole_numbers(input.dtype)
+    low, high = operator.index(low), most + 1 if high is None else operator.index(high)
+    if not least <= low < high <= most + 1:
+        raise RuntimeError(
+            f"random_ cannot draw from {low} to below {high}: that must be a range within "
+            f"{least} to {most}, the whole numbers of {input.dtype}"
+        )
+    return input.copy_(_draw_like(input, sampling.integers, generator, low, high))
 
 
 def bernoulli(input: Tensor, *, generator: Source = None) -> Tensor:
@@ -63,6 +96,14 @@ def multinomial(
     return core.wrap(dispatch(sampling.multinomial, weights, num_samples, replacement, generator))
 
 
-def _draw_like(input: Tensor, kernel: Kernel, generator: Source) -> Tensor:
+def _draw_like(input: Tensor, kernel: Kernel, generator: Source, *args: int) -> Tensor:
     """Return random numbers from `kernel` in `input`'s shape and dtype, always on the host."""
-    return core.wrap(dispatch(kernel, input._array.shape, input._array.dtype, generator))
+    return core.wrap(dispatch(kernel, input._array.shape, input._array.dtype, generator, *args))
+
+
+def _whole_numbers(dtype: dtypes.dtype) -> tuple[int, int]:
+    """Return the first and the last of the consecutive integers that a dtype holds exactly."""
+    if dtype.is_floating_point:
+        most = round(2 / dtypes.finfo(dtype).eps)
+        return -most, most
+    return (0, 1) if dtype is dtypes.bool_ else (dtypes.iinfo(dtype).min, dtypes.iinfo(dtype).max)

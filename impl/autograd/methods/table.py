@@ -16,6 +16,7 @@ from impl.autograd.methods import (
     arithmetic,
     bits,
     conversion,
+    counting,
     indexing,
     inplace,
     joining,
@@ -72,6 +73,8 @@ class Methods:
     reciprocal = unary.reciprocal
     exp = unary.exp
     log = unary.log
+    log2 = unary.log2
+    log10 = unary.log10
     log1p = unary.log1p
     sqrt = unary.sqrt
     rsqrt = unary.rsqrt
@@ -85,6 +88,7 @@ class Methods:
     floor = unary.floor
     ceil = unary.ceil
     round = unary.round
+    nan_to_num = unary.nan_to_num
 
     eq = arithmetic.eq
     ne = arithmetic.ne
@@ -184,10 +188,16 @@ class Methods:
     index_add = scattering.index_add
     masked_scatter = scattering.masked_scatter
     nonzero = indexing.nonzero
+    masked_select = indexing.masked_select
+
+    bincount = counting.bincount
+    unique = counting.unique
 
     copy_ = inplace.copy_
     fill_ = inplace.fill_
     zero_ = inplace.zero_
+    squeeze_ = inplace.squeeze_
+    unsqueeze_ = inplace.unsqueeze_
     add_ = __iadd__ = in_place(add, saves_input=False)
     """Add `alpha * other` to this tensor in place, and return it."""
     sub_ = __isub__ = in_place(sub, saves_input=False)
@@ -248,6 +258,8 @@ class Methods:
     """Round each element down in place, and return the tensor."""
     round_ = in_place(round)
     """Round each element in place, with halves to the even integer, and return the tensor."""
+    nan_to_num_ = in_place(nan_to_num, saves_input=False)
+    """Replace NaNs and infinities by numbers in place, and return the tensor."""
     tril_ = in_place(tril)
     """Set the elements above the diagonal to zero in place, and return the tensor."""
     triu_ = in_place(triu)
@@ -265,10 +277,12 @@ class Methods:
 
     uniform_ = sampling.uniform_
     normal_ = sampling.normal_
+    random_ = sampling.random_
     bernoulli_ = sampling.bernoulli_
     bernoulli = sampling.bernoulli
     multinomial = sampling.multinomial
 
+    new = conversion.new
     new_tensor = conversion.new_tensor
     new_full = conversion.new_full
     new_zeros = conversion.new_zeros

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -50,6 +51,26 @@ def exp(input: Tensor) -> Tensor:
 def log(input: Tensor) -> Tensor:
     """Return the natural logarithm of each element: `-inf` for 0, and NaN for a negative one."""
     return elementwise(unary.log, input, floating=True)
+
+
+def log2(input: Tensor) -> Tensor:
+    """Return the logarithm to base 2 of each element. Integers give float32.
+
+    Examples:
+        >>> impl.tensor([1, 8, 1024]).log2()
+        tensor([ 0.,  3., 10.])
+    """
+    return elementwise(unary.log2, input, floating=True)
+
+
+def log10(input: Tensor) -> Tensor:
+    """Return the logarithm to base 10 of each element. Integers give float32.
+
+    Examples:
+        >>> impl.tensor([1, 10, 100]).log10()
+        tensor([0., 1., 2.])
+    """
+    return elementwise(unary.log10, input, floating=True)
 
 
 def log1p(input: Tensor) -> Tensor:
@@ -122,6 +143,26 @@ def round(input: Tensor) -> Tensor:
     The gradient is zero. torch's `decimals` is not supported.
     """
     return _rounded(input, np.rint)
+
+
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """Return a copy of `input` with numbers in place of its NaNs and infinities.
+
+    By default, NaN becomes 0, and an infinity becomes the dtype's finite number that is nearest to
+    it. The replaced elements get a gradient of 0.
+
+    Examples:
+        >>> impl.tensor([impl.nan, impl.inf, -impl.inf, 2.0]).nan_to_num(posinf=9, neginf=-9)
+        tensor([ 0.,  9., -9.,  2.])
+    """
+    if not dtypes.is_float(array_of(input, "nan_to_num").dtype):
+        return input.clone()
+    limits = dtypes.finfo(input.dtype)
+    result = input.where(~input.isnan(), 0 if nan is None else nan)
+    result = result.where(input != math.inf, limits.max if posinf is None else posinf)
+    return result.where(input != -math.inf, limits.min if neginf is None else neginf)
 
 
 def _rounded(input: Tensor, how: Any) -> Tensor:

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ import torch
 
 import impl
 from impl import models, nn
+from impl.train import Trainer
 from reference_torch import models as torch_models
+from tests.impl.compiler.twins import agree, batches, network, training
 from tests.torch_oracle import assert_close, torch_state
 
 
@@ -124,6 +127,68 @@ def test_containers_and_buffers_are_listed_and_converted_as_in_torch():
         return visited, [(k, x.shape, str(x.dtype)[-5:]) for each in named for k, x in each]
 
     assert listings(impl) == listings(torch)
+
+
+def test_a_parameter_dict_is_changed_as_torchs_is():
+    def seen(fw):
+        shared = fw.nn.Parameter(fw.ones(1))
+        held = fw.nn.ParameterDict({"c": fw.ones(2), "b": shared})
+        held.update(OrderedDict(z=fw.ones(3), a=fw.ones(4)))
+        held.update([("y", fw.ones(5)), ("c", fw.ones(6))])
+        held |= held.fromkeys("qp", shared)
+        held.setdefault("b", fw.ones(7)), held.setdefault("d", fw.ones(8))
+        other = held | fw.nn.ParameterDict({"e": fw.ones(9)})
+        removed = held.pop("z").shape, held.popitem()[0]
+        found = held.get("b") is held.b is other["p"], held.get("z", 1), "a" in held, "z" in held
+        listed = [(k, x.shape) for each in (held, other) for k, x in each.named_parameters()]
+        other.clear()
+        return removed, found, listed, [*held.state_dict()], [*reversed(held)], len(other)
+
+    assert seen(impl) == seen(torch)
+    with pytest.raises(TypeError, match="takes tensors, but a is float"):
+        nn.ParameterDict({"a": 1.0})
+
+
+class Chained(nn.Module):
+    """Applies the entries of a `ParameterDict` in their order, with a `PReLU` after each."""
+
+    def __init__(self):
+        self.shifts = nn.ParameterDict({name: impl.randn(7) for name in "abc"})
+        self.rectify = nn.PReLU(7)
+
+    def forward(self, x):
+        for shift in self.shifts.values():
+            x = self.rectify(x + shift)
+        return x
+
+
+def test_a_compiled_step_follows_a_parameter_dict():
+    def program(wrap):
+        step, losses = wrap(training(model := network(layer := Chained()))), []
+        for change in (
+            lambda shifts: None,
+            lambda shifts: shifts.update([(name, shifts.pop(name)) for name in "bac"]),
+            lambda shifts: shifts.update({"a": impl.ones(7)}),
+            lambda shifts: shifts.update({"d": impl.ones(7)}),
+        ):
+            change(layer.shifts)
+            losses += [step(*batch) for batch in batches(3)]
+        return losses, model.state_dict()
+
+    assert agree(program).replays >= 4
+
+
+def test_two_ranks_train_a_parameter_dict_and_slopes_as_a_plain_loop_does():
+    ((x, y),) = batches(1, size=7)
+    model = network(Chained())
+    step = training(expected := copy.deepcopy(model))
+    optimizer = impl.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    with Trainer(model, optimizer, nn.CrossEntropyLoss(), 2, "threads") as trainer:
+        trainer.fit((x, y), epochs=5, batch_size=7)
+    for _ in range(5):
+        step(x, y)
+    assert impl.compare_parameters(model, expected, atol=1e-5) == {}
+    assert (model[1].rectify.weight != 0.25).any()
 
 
 def test_a_converted_model_keeps_its_parameters_and_trains_on():

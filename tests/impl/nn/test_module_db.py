@@ -22,6 +22,7 @@ from torch.testing._internal.common_modules import module_db  # noqa: E402
 CHOSEN = re.compile(
     r"(RNN|LSTM|GRU)(Cell)?|Transformer(DecoderLayer)?|RMSNorm|InstanceNorm2d|Conv1d|ConvTranspose2d"
     r"|.*Pool1d|AdaptiveMaxPool2d|.*Pad[12]d|ELU|ReLU6|Hardswish|Softplus|(SmoothL1|Huber|KLDiv)Loss"
+    r"|PReLU"
 )
 MODULES = {x.module_cls.__name__: x for x in module_db}
 MODULES = {name: x for name, x in MODULES.items() if CHOSEN.fullmatch(name) and hasattr(nn, name)}
@@ -50,7 +51,7 @@ def as_leaf(x):
 
 
 def test_all_the_chosen_layers_exist():
-    assert len(MODULES) == 34
+    assert len(MODULES) == 35
 
 
 @pytest.mark.parametrize("name", MODULES)
