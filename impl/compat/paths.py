@@ -14,9 +14,9 @@ from typing import Any
 from impl.compat.missing import explain_missing
 
 _LAYER_FILES = (
-    *("activation", "batchnorm", "container", "conv", "dropout", "flatten", "instancenorm"),
-    *("linear", "loss", "module", "normalization", "padding", "pixelshuffle", "pooling", "rnn"),
-    *("sparse", "transformer", "upsampling"),
+    *("activation", "batchnorm", "container", "conv", "distance", "dropout", "flatten"),
+    *("instancenorm", "linear", "loss", "module", "normalization", "padding", "pixelshuffle"),
+    *("pooling", "rnn", "sparse", "transformer", "upsampling"),
 )
 # Each path, and the module of ours whose public names it offers. That is loaded on first use.
 ALIASES = {
@@ -32,10 +32,10 @@ ALIASES = {
 }
 # The private classes of torch's that scripts use, mostly for `isinstance`, and ours for each.
 PRIVATE_CLASSES = {
-    "impl.nn.modules.batchnorm._BatchNorm": "impl.nn.normalisation:_BatchNorm",
+    "impl.nn.modules.batchnorm._BatchNorm": "impl.nn.normalisation.channels:_BatchNorm",
     "impl.nn.modules.dropout._DropoutNd": "impl.nn.dropout:_Dropout",
-    "impl.nn.modules.loss._Loss": "impl.nn.losses:_Loss",
-    "impl.nn.modules.loss._WeightedLoss": "impl.nn.losses:_WeightedLoss",
+    "impl.nn.modules.loss._Loss": "impl.nn.losses.base:_Loss",
+    "impl.nn.modules.loss._WeightedLoss": "impl.nn.losses.base:_WeightedLoss",
     "impl.nn.modules.module._IncompatibleKeys": "impl.nn.module:IncompatibleKeys",
     "impl.optim.lr_scheduler._LRScheduler": "impl.optim.lr_scheduler:LRScheduler",
 }
