@@ -27,6 +27,7 @@ _MAIN = "rankwise_user_file"  # The file's own name might clash with an installe
 # These packages are never sent, even if they run from a checkout beside the user's files.
 _RANKWISE = ("impl", "harness", "reference_torch")
 _DASK = ("dask", "distributed", "cloudpickle", "tornado")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 _import_lock = threading.RLock()
 # During `imports_restored`, this has one entry: the modules to put back when it ends.
@@ -258,4 +259,4 @@ def _is_installed(name: str, folders: list[Path]) -> bool:
 def is_library(file: Path) -> bool:
     """Return whether a module's file is installed, or is compiled and so cannot be sent as text."""
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-    return is_installed or file.suffix != ".py" or file.is_relative_to(sysconfig.get_path("stdlib"))
+    return is_installed or file.suffix != ".py" or file.is_relative_to(_STANDARD_LIBRARY)

@@ -24,6 +24,7 @@ from impl.backend.threads import limited_threads
 from impl.data.labelled import Split
 from impl.data.samples import Samples
 from impl.distributed import Timeline
+from impl.launcher.garbage import collection_paused
 from impl.launcher.job import Job
 from impl.launcher.process import once_per_process
 from impl.pytree import leaves
@@ -284,4 +285,5 @@ def gpu_status(job: Job, framework: str) -> GpuStatus:
 def _framework_module(framework: str) -> ModuleType:
     """Import a framework's adapter on demand, so that a worker loads only that one's libraries."""
     name = "ours" if framework == "impl" else "reference"
-    return importlib.import_module(f"harness.ranks.{name}")
+    with collection_paused():
+        return importlib.import_module(f"harness.ranks.{name}")

@@ -1,12 +1,13 @@
 """Measuring the memory of one run, in a worker process that may have served earlier runs."""
 
-import ctypes
 import gc
 import importlib
 import threading
 from typing import Any, Self
 
 import psutil
+
+from impl.backend.memory import release_freed
 
 _INTERVAL_S = 0.1
 
@@ -26,8 +27,7 @@ def emptied_allocator(framework: str) -> Any:
 def release_memory(job: object = None) -> None:
     """Return to the system the freed memory that a worker keeps for reuse. This can be a job."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    release_freed()
 
 
 class PeakMemory:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._dynamo  # Any optimiser imports it. Here that is faster, since collections are paused.
 import torch.distributed as dist
 
 import impl

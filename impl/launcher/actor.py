@@ -21,6 +21,7 @@ from distributed import get_worker
 from distributed.worker import WORKER_ANY_RUNNING
 
 from impl import devices, usercode
+from impl.launcher import garbage
 from impl.launcher.job import Job, Plan, interrupt
 from impl.launcher.keeping import KeptValue, Location
 from impl.launcher.messages import HEARTBEAT_S, Failure, Message, Question, Returned
@@ -91,6 +92,8 @@ class RankActor:
         `locations` are where other workers keep it. Return whether this one can use none of those,
         and so needs `store_chunk`, and where it keeps the value itself.
         """
+        if name in self._kept:
+            garbage.thaw()
         self._kept[name] = kept = KeptValue(size, locations)
         return kept.is_empty, kept.location
 
@@ -194,8 +197,11 @@ class RankActor:
     def _call_function(self, job: Job, packed: bytes, forward_output: bool) -> Any:
         """Unpickle the job's function and arguments, call it, and return its result."""
         devices.this_thread.local_rank = job.local_rank  # Unpickling a tensor needs this.
+        if not job.plan.borrowed:
+            garbage.freeze_libraries()
         usercode.make_importable(self._modules)
-        function, args = unpack(packed)
+        with garbage.collection_paused():
+            function, args = unpack(packed)
         args = [self._kept_value(arg) if isinstance(arg, DataHandle) else arg for arg in args]
         if not job.plan.borrowed and isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)  # so that a kill loses no output
