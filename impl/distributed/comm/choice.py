@@ -25,6 +25,9 @@ _RING_FROM_BYTES = {"shm": 256 << 10, "tcp": 256 << 10, "dask": 8 << 20, "simula
 _HUB_UP_TO_RANKS = 4  # where a tree has more hops, and saves its root one message at most
 # Per transport, roughly how long the software takes to pass one message on, in seconds.
 _MESSAGE_S = {"shm": 1e-4, "tcp": 1e-4, "dask": 4e-3, "simulated": 0}
+# Real ranks drift apart, so in `halving` a rank's next partner may send while the last one still
+# does. On emulated links, that was measured to add about a tenth to its bytes' time.
+_CONTENTION = 1.1
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,6 +66,7 @@ def _estimates(
 
     def by_halving(count: int, total: float) -> float:
         core = power_of_two_in(count)
+        total *= 1 if transport == "simulated" else _CONTENTION
         halves = [total / 2**level for level in range(1, core.bit_length())]
         return sum(seconds(2, 2, each) for each in halves + [total] * (count > core))
 

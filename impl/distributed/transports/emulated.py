@@ -7,7 +7,6 @@ receiver holds them until then. So the link stays busy while both ranks compute,
 
 import functools
 import math
-import numbers
 import struct
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from impl.arguments import is_number
 from impl.distributed.comm.context import Clock
 from impl.distributed.transports import Transport
 
@@ -77,12 +77,12 @@ class Link:
     @property
     def seconds_per_byte(self) -> float:
         """The time for which one byte occupies the link, or the slowest of the ranks' links."""
-        return 8e-6 / float(np.min(self.mbit_per_s))
+        return speed_of(self, None).byte_s
 
     def _require(self, name: str, expected: str, accepts: Callable[[Any], bool]) -> None:
         value = getattr(self, name)
         values = value if isinstance(value, tuple) and "host" not in name else (value,)
-        if not (values and all(_is_number(each) and accepts(each) for each in values)):
+        if not (values and all(is_number(each) and accepts(each) for each in values)):
             raise ValueError(f"{name} must be {expected}, got {value!r}")
 
 
@@ -104,11 +104,6 @@ def speed_of(link: Link, rank: int | None) -> Speed:
 def speed_within_host(link: Link) -> Speed:
     """Return the speed of the links among the ranks of a host."""
     return Speed(8e-6 / link.host_mbit_per_s, link.host_latency_ms / 1000)
-
-
-def _is_number(value: object) -> bool:
-    """Return whether `value` is a real number, and no bool."""
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 @dataclass

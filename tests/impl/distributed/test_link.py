@@ -119,11 +119,13 @@ def test_collectives_cross_the_link_and_count_the_same_bytes(pool, transport):
 @pytest.mark.parametrize(
     ("transport", "link", "ranks", "size", "expected"),
     [
-        ("shm", dist.Link(10, 1), 4, 200_000, "halving"),
+        ("shm", dist.Link(10, 1), 4, 10_000, "halving"),
+        ("shm", dist.Link(10, 1), 4, 200_000, "ring"),
+        ("simulated", dist.Link(10, 1), 4, 200_000, "halving"),
         ("dask", dist.Link(10, 1), 3, 200_000, "ring"),
         ("shm", dist.Link(10, 1), 4, 400, "hub"),
         ("shm", dist.Link(10, 100), 4, 100_000, "hub"),
-        ("tcp", dist.Link(1000, 0.1), 4, 500_000, "halving"),
+        ("tcp", dist.Link(1000, 0.1), 4, 500_000, "ring"),
         ("dask", dist.Link(1000, 0.1), 4, 500_000, "hub"),
         ("tcp", dist.Link(1000, 20), 4, 500_000, "hub"),
         ("tcp", dist.Link(1000, 20), 2, 2_000_000, "swap"),
@@ -156,7 +158,7 @@ def test_on_a_link_each_call_and_group_gets_its_algorithm_and_the_ledger_names_i
             initialized_world().ledger.algorithms,
         )
 
-    results = pool.run(in_group, (work, (), "shm", "auto", dist.Link(100, 0.1)), 4)
+    results = pool.run(in_group, (work, (), "shm", "auto", dist.Link(100, 1)), 4)
     used = {"halving": 40_000, "hub": 4}
     assert results == [(4, 4, 60_000, used | {"swap": 400})] * 2 + [(4, 4, 60_000, used)] * 2
 
