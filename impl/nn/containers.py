@@ -174,9 +174,6 @@ class _Named(Module):
     """
 
     _member_kind: ClassVar[type[Any]] = Module
-    # A compiled step watches the values of attributes, but not their order. Removing an item and
-    # adding it again changes only the order, so this count changes with it.
-    _items_removed = 0
 
     def pop(self, key: str) -> Any:
         """Remove the item named `key`, and return it."""
@@ -207,7 +204,6 @@ class _Named(Module):
 
     def __delitem__(self, key: str) -> None:
         delattr(self, key)
-        self._items_removed += 1
 
 
 class ModuleDict(_Named):

@@ -94,6 +94,7 @@ class Module:
     _buffer_is_saved: Mapping[str, bool] = {}  # for each buffer, whether `state_dict` holds it
     # The kind of each buffer, and of each member that has been None, since None does not show it.
     _member_kinds: Mapping[str, type] = {}
+    _members_removed = 0
     _call_hooks: CallHooks | None = None
     _repr_fields: tuple[str, ...] = ()  # the attributes that the repr lists
 
@@ -143,6 +144,16 @@ class Module:
                 f"Assign a {kind.__name__} or None."
             )
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        """Delete an attribute, and count it if it is a child or a parameter.
+
+        A compiled step watches the values of attributes, but not their order. Removing a member and
+        adding it again changes only the order, so the count has to show it.
+        """
+        if isinstance(vars(self).get(name), Parameter | Module):
+            self._members_removed += 1
+        super().__delattr__(name)
 
     def add_module(self, name: str, module: Module | None) -> None:
         """Add `module` as a child called `name`, for when the name is not known in advance.

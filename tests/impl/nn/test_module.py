@@ -178,6 +178,17 @@ def test_a_compiled_step_follows_a_parameter_dict():
     assert agree(program).replays >= 4
 
 
+def test_a_compiled_step_follows_the_order_of_any_modules_children():
+    layers = nn.Sequential(nn.ReLU(), nn.Sigmoid())
+    step, x = impl.compile(lambda x: layers(x)), impl.tensor([-1.0])
+    assert [step(x).item() for _ in range(3)] == [0.5] * 3
+    assert step.replays
+    first = layers[0]
+    delattr(layers, "0")
+    layers.add_module("0", first)
+    assert step(x).item() == x.sigmoid().item()
+
+
 def test_two_ranks_train_a_parameter_dict_and_slopes_as_a_plain_loop_does():
     ((x, y),) = batches(1, size=7)
     model = network(Chained())
