@@ -3,8 +3,6 @@
 Ours is `Stepper.step`, which also adds up the ranks' losses. Torch's is the harness's reference.
 """
 
-import statistics
-
 import numpy as np
 
 import impl
@@ -33,9 +31,7 @@ def main() -> None:
     with Pool(options.workers) as pool:
         for name, size in options.cells:
             arguments = name, size, options.threads, options.rounds
-            ours, theirs = np.max(pool.run(_race, arguments, options.workers), axis=0).T
-            times = (f"{statistics.median(each) * 1e6:,.0f}" for each in (ours, theirs))
-            racing.print_row(name, size, *times, racing.with_range(list(theirs / ours)))
+            racing.print_duel(name, size, pool.run(_race, arguments, options.workers))
 
 
 def _race(job: Job, name: str, size: int, threads: int, rounds: int) -> list[tuple[float, float]]:

@@ -98,6 +98,16 @@ def print_row(name: str, size: int, *texts: str) -> None:
     print(f"| `{name}` | {size} | {' | '.join(texts)} |", flush=True)
 
 
+def print_duel(name: str, size: int, by_rank: Sequence[Sequence[Sequence[float]]]) -> None:
+    """Print a row with our time, the other contender's and our speed-up.
+
+    `by_rank` has both times for each rank and round. The slowest rank counts.
+    """
+    ours, theirs = np.max(by_rank, axis=0).T
+    times = (f"{statistics.median(each) * 1e6:,.0f}" for each in (ours, theirs))
+    print_row(name, size, *times, with_range(list(theirs / ours)))
+
+
 def _seconds(step: Step, batches: Array) -> float:
     """Return the mean seconds of a step over the batches, leaving out the first."""
     first, *others = batches

@@ -3,10 +3,6 @@
 Both run the harness's reference step on the same workers.
 """
 
-import statistics
-
-import numpy as np
-
 from benchmarks import racing
 from benchmarks.processor import processor_name
 from benchmarks.workloads import REAL_CELLS, WORKLOADS
@@ -29,9 +25,7 @@ def main() -> None:
     with Pool(options.workers) as pool:
         for name, size in options.cells:
             arguments = name, size, options.transport, options.rounds
-            ours, theirs = np.max(pool.run(_race, arguments, options.workers), axis=0).T
-            times = (f"{statistics.median(each) * 1e6:,.0f}" for each in (ours, theirs))
-            racing.print_row(name, size, *times, racing.with_range(list(theirs / ours)))
+            racing.print_duel(name, size, pool.run(_race, arguments, options.workers))
 
 
 def _race(job: Job, name: str, size: int, transport: str, rounds: int) -> list[list[float]]:
