@@ -22,8 +22,9 @@ INSTALL_WITHOUT_TORCH = echo torch | $(VENV)/bin/uv pip install --quiet --python
 sweep: .venv/installed
 	$(BIN)/python -m harness.run experiments/dp_sweep.yaml
 
+# The tests on torch's own samples are slow even to collect, so their files are left out.
 test-quick: lint
-	$(TEST_ENV) $(BIN)/python -m pytest -m "not slow" $(PYTEST_FLAGS)
+	$(TEST_ENV) $(BIN)/python -m pytest -m "not slow" --ignore-glob '*/test_*_db*.py' $(PYTEST_FLAGS)
 
 test: lint docs
 	$(TEST_ENV) $(BIN)/python -m pytest $(PYTEST_FLAGS)

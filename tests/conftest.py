@@ -1,6 +1,7 @@
 import gc
 import sys
 from importlib.util import find_spec
+from unittest import mock
 
 import cloudpickle
 import hypothesis
@@ -13,6 +14,7 @@ from tests.cuda import hardware
 from tests.markers import Markers
 from tests.without import Without
 
+gc.set_threshold(20_000)  # The default of 700 objects makes importing torch a third slower.
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -53,7 +55,13 @@ def pytest_collection_modifyitems(items):
         half = "impl" if item.nodeid.startswith(("tests/impl/", "tests/cuda/")) else "rest"
         if item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem if own_workers else half))
-    gc.freeze()  # or each collection walks all of torch and its tables of ops
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _earlier_objects_are_frozen():
+    """Or each collection walks all of torch, its tables of ops, and what earlier tests cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -130,3 +138,10 @@ def threads():
 
     with clusters.of_threads(3) as client:
         yield client
+
+
+@pytest.fixture
+def undrawn():
+    """For tests that do not look at plots: those are made, but their files are left empty."""
+    with mock.patch("harness.report.plots.render", return_value=(b"", b"")):
+        yield

@@ -3,6 +3,7 @@
 import multiprocessing.process
 import subprocess
 import sys
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -29,10 +30,19 @@ class Markers:
             _spying_on(multiprocessing.process.BaseProcess, "start") as children,
         ):
             result = yield
-        if children.called or any(sys.executable in str(call) for call in programs.call_args_list):
+        if children or any(sys.executable in str(call) for call in programs):
             pytest.fail("This test starts Python. Mark it `slow`, for `make test-quick`'s sake.")
         return result
 
 
+@contextmanager
 def _spying_on(owner, name):
-    return mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+    """Give a list that grows by the arguments of each call of a method."""
+    calls, method = [], getattr(owner, name)
+
+    def spy(self, *args, **kwargs):
+        calls.append((args, kwargs))
+        return method(self, *args, **kwargs)
+
+    with mock.patch.object(owner, name, spy):
+        yield calls

@@ -74,6 +74,7 @@ def test_the_tutorials_commands_are_valid_but_for_its_misspelt_one(tutorial, cap
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_the_tutorials_strategy_learns_with_a_thirtieth_of_the_traffic(tutorial):
     shorter = ["--set", "epochs=1", "train_samples=3200", "link=none"]
     assert main([*tutorial[-1], *shorter]) == 0

@@ -34,6 +34,7 @@ def experiment(tmp_path, monkeypatch):
     return ["sweep.yaml", "--out", "out"]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_sweep_under_tls_needs_no_shared_disk(cluster, experiment, monkeypatch, capsys):
     call_each, sent = ActorGroup.call_each, []
 
@@ -60,6 +61,7 @@ def test_a_sweep_under_tls_needs_no_shared_disk(cluster, experiment, monkeypatch
     assert cluster.user.submit(abs, -3, pure=False).result(60) == 3
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_on_threads_the_reference_is_skipped(threads, experiment, capsys):
     flags = [*experiment, "--scheduler", threads.scheduler.address, "--set", "workers=2"]
     assert run.main(flags) == 0

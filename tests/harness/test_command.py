@@ -128,6 +128,7 @@ def test_a_terminal_gets_an_estimate_that_leaves_out_earlier_runs(read, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_notebook_gets_data_frames_and_a_command_to_repeat_them(tmp_path, capsys):
     changes = {
         "framework": "impl",
@@ -148,6 +149,7 @@ def test_a_notebook_gets_data_frames_and_a_command_to_repeat_them(tmp_path, caps
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_diverged_run_exits_with_1(tmp_path, capsys):
     flags = ["--set", "framework=impl", "workers=1", "optimizer.lr=0", "--set", "optimizer.lr=1e30"]
     assert run.main([*flags, "quick", "--out", str(tmp_path)]) == 1

@@ -61,6 +61,7 @@ def test_runs_on_gpus_pass_parity_and_say_what_they_ran_on(workers, sweep, gpus,
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_without_a_gpu_its_runs_are_skipped_and_the_others_go_on(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [str(Path(__file__).parents[2] / "experiments" / "gpu.yaml"), "--out", str(tmp_path)]

@@ -160,6 +160,7 @@ def test_a_schedule_advances_with_each_step(read, schedule, expected):
     assert advance(build_schedule(impl, optimizer, settings), 6) == pytest.approx(expected)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_own_model_and_data_from_file_to_report(sweep, mnist, tmp_path):
     keep = mnist.train.labels[:2000] < 4
     images = np.repeat(

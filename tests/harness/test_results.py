@@ -43,6 +43,7 @@ def test_results_of_version_1_open_in_full(tmp_path, capsys):
     assert first["steps_to_target"] == 188 * first["epochs_to_target"] > 0
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_folder_of_version_1_stands_beside_a_newer_one(store):
     store("framework: impl\nworkers: 2", lambda run: finished(1, algorithm_used="ring"))
     assert "algorithm_used" not in harness.load_results(SAVED).runs
@@ -50,6 +51,7 @@ def test_a_folder_of_version_1_stands_beside_a_newer_one(store):
     assert "## Set-up of out" in Path("results/comparison/report.md").read_text()
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_report_is_rebuilt_from_the_tables_and_drops_only_its_own_figures(store, tmp_path):
     store("framework: impl\nsweep: {workers: [1, 2]}")
     assert main(["out"]) == 0
@@ -64,6 +66,7 @@ def test_a_report_is_rebuilt_from_the_tables_and_drops_only_its_own_figures(stor
     assert "scaling" not in left
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_folders_stand_side_by_side_and_make_no_ratio_with_each_other(store, capsys):
     def ours_takes(seconds):
         return lambda run: finished(seconds if run.settings.framework == "impl" else 6)

@@ -55,9 +55,7 @@ def build(fw, shape, classes):
 
 
 @pytest.fixture
-def simulate(threads, read, monkeypatch):
-    monkeypatch.setattr("harness.report.pages.render_plots", lambda comparison: ([], ""))
-
+def simulate(threads, read, undrawn):
     def simulate(fresh=False, **settings):
         options = {"out": "out", "client": threads, "quiet": True, "fresh": fresh}
         return harness.run_experiment(TINY | settings, **options).runs

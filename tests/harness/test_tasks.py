@@ -457,6 +457,7 @@ def test_tune_and_baseline_name_columns_and_give_way_to_flags(read, capsys):
 
 
 @slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_dict_with_functions_and_classes_needs_no_file(threads):
     def settings(slope):
         class Absolute(harness.Regression):

@@ -42,6 +42,8 @@ WHOLLY_REFUSED |= {"nn_functional_interpolate_area", "nn_functional_interpolate_
 REPLAYED = 2  # samples of each op
 RANDOM = re.compile(r"rand|empty|bernoulli|multinomial|^normal$")
 THINNED = {"unique": 23}  # It has 500 samples, of which only every so many is run.
+# These have over a thousand samples each, which all run in row-major memory.
+THINNED_COLUMN_MAJOR = {"nn.functional.max_pool1d": 7, "nn.functional.max_pool2d": 7}
 ADAPTERS = {  # where op_db calls a function in another way than its signature
     "bfloat16": None,  # NumPy cannot carry torch's, so test_op_db_narrow.py runs its samples.
     "T": lambda x: x.T,
@@ -128,9 +130,10 @@ def assert_same(actual, expected):
     rtol, atol = {"float16": (1e-3, 1e-5), "float32": (1.3e-5, 1e-4)}.get(
         str(expected.dtype).removeprefix("torch."), (1e-7, 1e-7)
     )
-    np.testing.assert_allclose(
-        actual.numpy(force=True), expected.numpy(force=True), rtol, atol, strict=True
-    )
+    got, want = actual.numpy(force=True), expected.numpy(force=True)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    if got.tobytes() != want.tobytes():  # Most are equal, which is far quicker to see.
+        np.testing.assert_allclose(got, want, rtol, atol)
 
 
 def is_random(op, sample):
@@ -211,7 +214,8 @@ def outcomes(name, dtype, device, reversed_layout=False):
     op, ran = OPS[name], []
     differentiable = op.supports_autograd and dtype in (torch.float32, torch.float64)
     with warnings.catch_warnings(action="ignore"):
-        for sample in samples_of(op, dtype, differentiable):
+        stride = THINNED_COLUMN_MAJOR.get(op.name, 1) if reversed_layout else 1
+        for sample in itertools.islice(samples_of(op, dtype, differentiable), 0, None, stride):
             try:
                 ran.append(run(op, sample, reversed_layout, device))
             except Exception as error:

@@ -109,6 +109,7 @@ def test_an_interrupted_sweep_loads_and_reports(sweep):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("undrawn")
 def test_a_sweep_keeps_the_released_runs_and_can_go_on_from_them(sweep, threads):
     import harness
 
