@@ -249,7 +249,7 @@ class _Replayer:
         if signature in self._eager_signatures:
             return step(*args, **kwargs)
         matching = (old for old in self._candidates if old.signature == signature)
-        candidate = next((old for old in matching if old.guards.hold()), None)
+        candidate = next((old for old in matching if old.guards.first_change() is None), None)
         if candidate is None:
             self._debt_ends = max(self._debt_ends, self._calls)
             if self._debt_ends - self._calls > (_MAX_RECORDINGS - 1) * _CALLS_PER_RECORDING:

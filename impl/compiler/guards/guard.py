@@ -41,19 +41,24 @@ def first_change(guards: Iterable[Guard]) -> str | None:
 
 
 class Guards:
-    """All the guards of a recording.
-
-    They are compiled into one expression, which takes a third of the time that a loop would.
-    """
+    """All the guards of a recording."""
 
     def __init__(self, guards: Sequence[Guard]) -> None:
+        self._guards = guards
+
+    @functools.cached_property
+    def _are_identical(self) -> Callable[[], bool]:
+        """The guards as one compiled expression, which takes a third of the time of a loop.
+
+        Compiling takes far longer than the loop, so guards that are checked once use the loop.
+        """
         names: dict[str, Any] = {}
-        self._guards, tests = guards, []
-        for n, guard in enumerate(guards):
+        tests = []
+        for n, guard in enumerate(self._guards):
             names |= {f"o{n}": guard.owner, f"k{n}": guard.key, f"v{n}": guard.value}
             comparison = "==" if guard.expression == LENGTH else "is"
             tests.append(f"({guard.expression.format(f'o{n}', f'k{n}')}) {comparison} v{n}")
-        self._are_identical: Callable[[], bool] = eval(f"lambda: {' and '.join(tests)}", names)
+        return eval(f"lambda: {' and '.join(tests)}", names)
 
     def hold(self) -> bool:
         """Return whether every guarded value is as it was when the step was recorded."""
