@@ -1,1 +1,1 @@
-"""Data parallelism that sends less, built on the two hooks of `Strategy`."""
+"""Data parallelism that sends less, or less widely, built on the two hooks of `Strategy`."""

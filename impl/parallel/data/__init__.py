@@ -1,1 +1,1 @@
-"""Exact data parallelism, in which each rank runs the full model on its slice of the batch."""
+"""Data parallelism on whole gradients: each rank runs the full model on its own samples."""
