@@ -13,7 +13,8 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Hundreds of processes start. Each has one compute thread, since idle ones spin, and keeps bytecode.
 TEST_ENV := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
-PYTEST_FLAGS ?= --numprocesses 2 --dist loadgroup
+# Three processes keep two cores busy, since tests often wait for their workers.
+PYTEST_FLAGS ?= --numprocesses 3 --dist loadgroup
 # Unlike pip, uv can choose the lowest versions, and can leave a dependency out.
 INSTALL_WITHOUT_TORCH = echo torch | $(VENV)/bin/uv pip install --quiet --python $(VENV) --excludes -
 
@@ -26,7 +27,8 @@ sweep: .venv/installed
 test-quick: lint
 	$(TEST_ENV) $(BIN)/python -m pytest -m "not slow" --ignore-glob '*/test_*_db*.py' $(PYTEST_FLAGS)
 
-test: lint docs
+test: .venv/installed-dev .venv/installed-docs
+	$(MAKE) --no-print-directory --jobs 2 lint docs
 	$(TEST_ENV) $(BIN)/python -m pytest $(PYTEST_FLAGS)
 
 # The tests on another Python, as in `make test-python PYTHON=python3.14`.

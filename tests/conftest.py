@@ -11,7 +11,7 @@ import impl
 from impl.data.bundled import load_mnist
 from impl.distributed.spawning import in_group
 from tests.cuda import hardware
-from tests.markers import Markers
+from tests.markers import Markers, shared_workers
 from tests.without import Without
 
 gc.set_threshold(20_000)  # The default of 700 objects makes importing torch a third slower.
@@ -49,12 +49,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share workers stay in one process. The others go to whichever is free."""
+    """Tests that share workers stay in one process, and so do the other slow tests of a file."""
     for item in items:
-        own_workers = item.nodeid.startswith(("tests/test_", "tests/harness/test_command"))
-        half = "impl" if item.nodeid.startswith(("tests/impl/", "tests/cuda/")) else "rest"
         if item.get_closest_marker("slow"):
-            item.add_marker(pytest.mark.xdist_group(item.path.stem if own_workers else half))
+            item.add_marker(pytest.mark.xdist_group(shared_workers(item) or item.path.stem))
 
 
 @pytest.fixture(scope="module", autouse=True)

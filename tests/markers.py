@@ -8,17 +8,24 @@ from unittest import mock
 
 import pytest
 
-_FIXTURES_WITH_PROCESSES = {"pool", "workers", "cluster"}
+
+def shared_workers(item):
+    """Return the name of a fixture with shared worker processes that a test uses, or None."""
+    used = set(item.fixturenames) - _parameters(item).keys()
+    return next((name for name in ("cluster", "workers", "pool") if name in used), None)
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
 class Markers:
     """Mark what the fixtures show, and fail a test that starts Python but is not marked `slow`."""
 
     def pytest_itemcollected(self, item):
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        if "gpus" in item.fixturenames or given.get("device") == "cuda":
+        if "gpus" in item.fixturenames or _parameters(item).get("device") == "cuda":
             item.add_marker(pytest.mark.gpu)
-        if _FIXTURES_WITH_PROCESSES.intersection(item.fixturenames) - given.keys():
+        if shared_workers(item):
             item.add_marker(pytest.mark.slow)
 
     @pytest.hookimpl(wrapper=True)

@@ -30,7 +30,7 @@ def test_split_models_and_grids_pass_parity_and_save_the_whole_model(sweep, tmp_
     layouts = "[sharded, {name: pipeline, stages: 2, micro_batches: 3}, {name: tensor, parts: 2}]"
     results = sweep(
         *("workers=4", "epochs=1", "train_samples=300", "max_grad_norm=0.5", "timeline=2"),
-        *("optimizer={name: adam, lr: 0.003}", f"strategy={layouts}"),
+        *("optimizer={name: adam, lr: 0.003}", "model.hidden=[16, 8]", f"strategy={layouts}"),
     )
     runs = results.runs
     assert set(zip(runs["status"], runs["parity"], strict=True)) == {("ok", "pass")}
@@ -40,7 +40,7 @@ def test_split_models_and_grids_pass_parity_and_save_the_whole_model(sweep, tmp_
     assert runs["reference"].dropna().tolist() == names
     inputs, model = (
         torch.from_numpy(mnist.standardise(mnist.test.inputs)),
-        mlp((784,), 10, (128, 64)),
+        mlp((784,), 10, (16, 8)),
     )
     for run in runs.itertuples():
         folder = tmp_path / "out" / "runs" / run.run_id

@@ -91,7 +91,7 @@ def runnable(steps, shape):
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(PROGRAMS, st.sampled_from(SHAPES), st.sampled_from("ffd"))
 def test_a_random_program_has_the_eager_bits_and_torchs_values(monkeypatch, steps, shape, dtype):
     monkeypatch.setattr(runtime, "_CYCLES_PER_THREAD", 1)

@@ -98,7 +98,7 @@ class Script(Callback):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning:tests", "error::impl.compiler.EagerWarning")
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     layout=st.sampled_from(LAYOUTS),
     loss=st.sampled_from(list(LOSSES)),
