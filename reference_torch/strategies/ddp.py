@@ -171,8 +171,9 @@ def divided(total: Tensor, denominator: Tensor) -> Tensor:
 def from_each_rank(tensors: Tensors, group: Group) -> list[Tensors]:
     """Return the tensors that each rank of the group passes, on the CPU."""
     by_rank: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(by_rank, {k: x.detach().cpu() for k, x in tensors.items()}, group)
-    return by_rank
+    arrays = {name: x.numpy(force=True) for name, x in tensors.items()}  # They pickle far faster.
+    dist.all_gather_object(by_rank, arrays, group)
+    return [{name: torch.from_numpy(x) for name, x in theirs.items()} for theirs in by_rank]
 
 
 def merged(tensors: Tensors, group: Group) -> Tensors:
