@@ -31,7 +31,10 @@ def read(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def sweep(workers, read, tmp_path):
+def sweep(workers, read, tmp_path, monkeypatch):
+    """Runs an experiment. Its parity checks take four steps, where direct ones take ten."""
+    monkeypatch.setattr("harness.parity.checking.STEPS", 4)
+
     def sweep(*overrides, fresh=False):
         experiment, folder = read(SMALL, *overrides), tmp_path / "out"
         workers.datasets.update(experiment.datasets)

@@ -174,6 +174,7 @@ def test_a_bad_file_gets_one_line_with_its_place_and_remedy(read, content):
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.slow
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.integers(0, len(SWEEP)), st.integers(0, 8), st.text("\n :-[]{},&*!?'\"#%<a1.", max_size=4)

@@ -265,6 +265,7 @@ def test_a_missed_target_shows_as_missed(comparison_of, times, text):
     ] == [text]
 
 
+@pytest.mark.slow
 def test_many_settings_go_on_further_pages_and_no_text_leaves_its_figure(comparison_of):
     comparison = comparison_of(
         f"transport: tcp\nsweep: {{checkpoint_every: {list(range(1, 61))}}}",

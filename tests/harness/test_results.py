@@ -26,6 +26,7 @@ def test_a_text_comes_back_as_it_was_and_starts_no_formula(tmp_path, text):
     assert read_table(path, ["text"], [])["text"].fillna("").tolist() == [text]
 
 
+@pytest.mark.slow
 def test_results_of_version_1_open_in_full(tmp_path, capsys):
     runs, epochs = tables = harness.load_results(SAVED)
     stored = pd.read_csv(SAVED / "runs.csv")

@@ -271,6 +271,7 @@ def test_a_false_header_is_refused_before_memory_is_asked_for(folder, monkeypatc
         read(folder(PLAIN | {IMAGES: HUGE}))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from(["idx", "gzip", "npz", "npz, channels last", "excel"]), st.data())

@@ -64,6 +64,7 @@ def epoch(workers, strategy="ddp", batch_size=25, **options):
         return made.fit(DATA, 1, batch_size).epochs[0]
 
 
+@pytest.mark.slow
 def test_a_straggler_slows_ddp_by_its_factor_and_the_parameter_server_far_less():
     def slowdown(strategy):
         even = epoch(9, strategy, 8)["epoch_time_s"]
@@ -117,6 +118,7 @@ class StopAt(Callback):
         trainer.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", PowerSGD(2), "gossip", "parameter_server"])
 def test_a_run_repeats_and_resumes_with_the_same_times_and_bits(tmp_path, strategy):
     def run(folder=None, **more):
@@ -201,6 +203,7 @@ def test_gossip_keeps_the_mean_and_agrees_after_log_ranks_steps():
     assert simulate(8, work, "ring") == [5.5, 3.5, 1.5, 1.5, 2.5, 3.5, 4.5, 5.5]
 
 
+@pytest.mark.slow
 def test_a_simulation_on_a_cluster_takes_dask_data_callbacks_and_a_resize(threads):
     class Grow(Callback):
         def on_epoch_end(self, trainer):

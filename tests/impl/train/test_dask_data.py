@@ -115,6 +115,7 @@ def test_exact_strategies_take_the_step_of_one_process_with_padding(strategy):
     np.testing.assert_allclose(weights(4, lazy, strategy=strategy), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"schedule": None}, {"strategy": "powersgd"}], ids=str)
 def test_resuming_and_replaying_give_the_same_bits(options, tmp_path):
     def trained(*callbacks, **more):

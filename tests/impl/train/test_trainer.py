@@ -65,6 +65,7 @@ def test_the_callers_objects_end_as_those_of_a_torch_loop(workers, shards):
     assert model.training
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
 def test_with_shards_the_bits_do_not_depend_on_the_workers(norm):
     def run(workers, *callbacks):
