@@ -9,6 +9,7 @@ from collections import ChainMap
 from collections.abc import Collection, Iterable, Sequence
 from types import SimpleNamespace
 
+from impl.train.python_state.namespaces import MEMBER_ORDER
 from impl.train.python_state.snapshot import NOT_PLAIN, Key, Saved, Snapshot, has_tensors
 from impl.train.state import TrainState
 
@@ -60,7 +61,7 @@ class Changes:
         unapplied: list[str] = []
         replaced: list[str] = []  # objects whose class here differs from the saved one
         for label, values in saved.items():  # An owner comes before what it holds.
-            for name, value in values.items():
+            for name, value in sorted(values.items(), key=lambda item: item[0] == MEMBER_ORDER):
                 self._changed[label, name] = None
                 if _is_within(path := _path((label, name)), replaced):
                     continue

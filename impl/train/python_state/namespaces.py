@@ -26,6 +26,7 @@ from impl.optim.lr_scheduler import LRScheduler
 from impl.torch_objects import gradient_hooks, is_torch, unwrapped
 from impl.usercode import is_library
 
+MEMBER_ORDER = "order of members"  # A module's namespace has that under this name.
 MAX_ITEMS = 1000  # A container with more items is taken to hold data, and is not searched.
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)
 # Instances of these classes are searched, although the classes are not the user's.
@@ -69,6 +70,10 @@ class Namespace:
             self.owner[name] = value
         elif self.kind is Kind.CLOSURE:
             self.owner[name].cell_contents = value
+        elif name == MEMBER_ORDER:
+            for members in _member_tables(self.owner):
+                for each in filter(members.__contains__, value):
+                    members[each] = members.pop(each)
         elif self.kind is Kind.CLASS or is_torch(self.owner, "Module"):
             setattr(self.owner, name, value)
         else:
@@ -158,6 +163,8 @@ class Namespaces(dict[str, Namespace]):
             for name in vars(base).get("__slots__", ()) if _is_user_module(base.__module__) else ():
                 if hasattr(value, name) and not name.startswith("__"):
                     values[name] = getattr(value, name)
+        if order := [k for x in _member_tables(value) for k in x if _is_member(x[k])]:
+            values[MEMBER_ORDER] = tuple(order)
         self._add(label, Namespace(Kind.OBJECT, value, values))
         self._queue.append((label, type(value)))
 
@@ -200,6 +207,18 @@ class Namespaces(dict[str, Namespace]):
             if not name.startswith("__"):
                 known[name] = variables[name]
                 self._queue.append((f"{label}.{name}", variables[name]))
+
+
+def _member_tables(value: Any) -> list[dict[str, Any]]:
+    """Return the dicts that hold a module's children and parameters, or none for another value."""
+    if is_torch(value, "Module"):
+        return [vars(value).get(name, {}) for name in _TORCH_MEMBERS]
+    return [vars(value)] if isinstance(value, nn.Module) else []
+
+
+def _is_member(value: Any) -> bool:
+    """Return whether `value` is a module or a parameter, ours or torch's."""
+    return isinstance(value, nn.Module | nn.Parameter) or is_torch(value, "Module", "Parameter")
 
 
 def _is_tracked(value: Any) -> bool:

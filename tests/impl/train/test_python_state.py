@@ -89,6 +89,15 @@ def add_a_parameter(made):
     made.optimizer.add_param_group({"params": [made.model[1].extra]})
 
 
+def drop_out_before_a_sigmoid(made):
+    """The layers keep their names, so the new order shows nowhere else."""
+    made.model[2] = nn.Sigmoid()
+    for name in ("2", "4"):
+        layer = getattr(made.model, name)
+        delattr(made.model, name)
+        made.model.add_module(name, layer)
+
+
 CHANGES = {
     "a frozen layer": lambda t: t.model[0].requires_grad_(False),
     "a mode": lambda t: t.model[3].eval(),
@@ -103,6 +112,7 @@ CHANGES = {
     "the loss": lambda t: setattr(t, "loss_fn", nn.CrossEntropyLoss(impl.tensor([1.0, 2, 3]))),
     "a layer": lambda t: t.model.__setitem__(2, nn.LeakyReLU(0.3)),
     "the head": replace_head,
+    "the order": drop_out_before_a_sigmoid,
     "a parameter": add_a_parameter,
     "a buffer": lambda t: t.model[1].register_buffer("extra", impl.arange(9) > 3),
     "a wrapped layer": lambda t: t.model.__setitem__(4, nn.Sequential(nn.Tanh(), t.model[4])),
