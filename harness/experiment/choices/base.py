@@ -10,10 +10,7 @@ from harness.experiment.choices.values import as_scalar
 class Section(BaseModel):
     """An immutable group of settings, which refuses unknown keys."""
 
-    # Validators are built on first use, since a worker needs few of them.
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
 class Choice(Section):
