@@ -5,7 +5,6 @@ The class here has the members that concern autograd. It inherits the rest from 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Self, overload
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from impl import devices, dtypes
 from impl.autograd import engine, hooks, passes, views
 from impl.autograd.graph import Edge, Leaf, Node, OpNode, Version
+from impl.autograd.methods.conversion import sizes_in
 from impl.autograd.methods.operands import on_one_device, values_of
 from impl.autograd.methods.table import Methods
 from impl.autograd.mode import grad_mode
@@ -62,13 +62,10 @@ class Tensor(Methods):
 
     def __init__(self, *args: Any) -> None:
         """Make a float32 tensor from a list of values, or one of zeros from sizes."""
-        sizes = args[0] if len(args) == 1 and isinstance(args[0], Size) else args or (0,)
-        if all(isinstance(size, int | np.integer) for size in sizes):
-            self._array = dispatch(np.zeros, tuple(sizes), np.float32)
-        elif len(args) == 1 and isinstance(args[0], Sequence | np.ndarray | Tensor):
+        if (sizes := sizes_in("Tensor", args)) is None:
             self._array = dispatch(np.array, values_of(args[0]), np.float32)
         else:
-            raise TypeError("Tensor takes sizes or a list. Use impl.tensor(values).")
+            self._array = dispatch(np.zeros, sizes, np.float32)
         self._version = Version()
 
     @property

@@ -81,13 +81,15 @@ def require_rewritable(tensor: Tensor) -> None:
 
 def rewrite(tensor: Tensor, source: Tensor) -> None:
     """Record in the history of `tensor`'s base that `source` has been copied into `tensor`."""
-    while view := tensor._view:
-        tensor = view.parent
-        parent = _in_shape(tensor, view.parent_shape)
+    base = tensor
+    while view := base._view:
+        base = view.parent
+        parent = _in_shape(base, view.parent_shape)
         source = core.apply(layout.write_through, parent, source, view.op, view.args)
-        source = _in_shape(source, tensor._array.shape)
-    tensor._take_history(source)
-    tensor._version.rewrites += 1
+        source = _in_shape(source, base._array.shape)
+    base._take_history(source)
+    base._version.rewrites += 1
+    refresh(tensor)  # It must have its new history before the base can be detached.
 
 
 def replace_by_view(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> None:

@@ -153,14 +153,18 @@ class ParameterList(_Numbered):
 
     Examples:
         >>> scales = nn.ParameterList([impl.ones(2), impl.ones(3)])
-        >>> [parameter.shape for parameter in scales.parameters()]
-        [(2,), (3,)]
+        >>> scales, len(list(scales.parameters()))
+        (ParameterList(0: (2,), 1: (3,)), 2)
     """
 
     _member_kind = Parameter
 
     def __init__(self, values: Iterable[Tensor] | None = None) -> None:
         self.extend(() if values is None else values)
+
+    def extra_repr(self) -> str:
+        """List the parameters' names and shapes."""
+        return _parameter_shapes(self)
 
     def _put_member(self, name: str, item: Any) -> None:
         """Store `item` under `name`, wrapping a plain tensor in a `Parameter`."""
@@ -244,8 +248,8 @@ class ParameterDict(_Named):
 
     Examples:
         >>> scales = nn.ParameterDict({"right": impl.ones(2), "left": impl.ones(3)})
-        >>> list(scales.state_dict()), scales["left"].shape
-        (['left', 'right'], (3,))
+        >>> scales, scales["left"].shape
+        (ParameterDict(left: (3,), right: (2,)), (3,))
     """
 
     _member_kind = Parameter
@@ -292,6 +296,10 @@ class ParameterDict(_Named):
         """Return a new `ParameterDict` that has the tensor `default` under each of `keys`."""
         return ParameterDict((key, default) for key in keys)
 
+    def extra_repr(self) -> str:
+        """List the parameters' names and shapes."""
+        return _parameter_shapes(self)
+
     def __setitem__(self, key: str, value: Tensor) -> None:
         if not isinstance(value, Tensor):
             raise TypeError(f"ParameterDict takes tensors, but {key} is {type(value).__name__}")
@@ -306,3 +314,8 @@ class ParameterDict(_Named):
     def __ior__(self, other: Any) -> Self:
         self.update(other)
         return self
+
+
+def _parameter_shapes(container: Module) -> str:
+    """Describe a container's own parameters, as in "left: (3,), right: (2,)"."""
+    return ", ".join(f"{name}: {x.shape}" for name, x in container._members_of_kind(Parameter))

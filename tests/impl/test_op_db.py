@@ -64,10 +64,10 @@ def ours(op):
     for name in (op.formatted_name, op.name):  # The first has the variant's name too.
         if name in ADAPTERS:
             return ADAPTERS[name]
-    if name.startswith("nn.functional."):
-        return getattr(impl.nn.functional, name.removeprefix("nn.functional."), None)
-    function = getattr(impl, name, None)
-    return function if callable(function) else getattr(impl.Tensor, name, None)
+    if op.name.startswith("nn.functional."):
+        return getattr(impl.nn.functional, op.name.removeprefix("nn.functional."), None)
+    function = getattr(impl, op.name, None)
+    return function if callable(function) else getattr(impl.Tensor, op.name, None)
 
 
 OPS = {op.formatted_name: op for op in op_db if ours(op) and op.supported_dtypes("cpu")}

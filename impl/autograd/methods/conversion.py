@@ -123,22 +123,31 @@ def from_sizes_or_values(
     caller: str, args: tuple[Any, ...], dtype: dtypes.dtype, device: devices.Device
 ) -> Tensor:
     """Make zeros if `args` are sizes, and otherwise a tensor of their one collection of values."""
+    if (sizes := sizes_in(caller, args)) is None:
+        return shared(args[0], dtype, device)
+    return filled(sizes, 0, dtype, {"device": device})
+
+
+def sizes_in(caller: str, args: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """Return the sizes that `args` give, or None if they are one collection of values."""
     sizes = args[0] if len(args) == 1 and isinstance(args[0], Size) else args or (0,)
     if all(isinstance(size, int | np.integer) for size in sizes):
-        return filled(as_shape((sizes,)), 0, dtype, {"device": device})
+        return as_shape((sizes,))
     if len(args) == 1 and isinstance(args[0], Sequence | np.ndarray | core.Tensor):
-        return shared(args[0], dtype, device)
+        return None
     raise TypeError(f"{caller} takes sizes or a list. Use impl.tensor(values).")
 
 
-def new(input: Tensor, *args: Any) -> Tensor:
+def new(input: Tensor, *args: Any, device: devices.Device = None) -> Tensor:
     """Return zeros of the given sizes, or a list's values, with this tensor's dtype and device.
 
     Examples:
-        >>> impl.arange(3).new(2), impl.ones(3).new([2])
+        >>> impl.arange(3).new(2), impl.ones(3).new([2], device="cpu")
         (tensor([0, 0]), tensor([2.]))
     """
-    return from_sizes_or_values("new", args, input.dtype, input.device)
+    return from_sizes_or_values(
+        "new", args, input.dtype, input.device if device is None else device
+    )
 
 
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:

@@ -115,6 +115,9 @@ def _change_shape(input: Tensor, change: Callable[[Tensor], Tensor], name: str) 
     """
     if is_recorded(input):
         views.require_rewritable(input)
+    is_frozen = type(input) is core.Tensor and not input.requires_grad
+    if is_frozen and input._leaf and input._leaf.grad is None:
+        input._leaf = None  # It kept a gradient once, but no longer does.
     if input._leaf or input._grad_of:  # Its slot, its optimiser's state or its leaf would not fit.
         raise RuntimeError(
             f"{name}_ cannot change the shape of a tensor that keeps a gradient, or of a .grad. "

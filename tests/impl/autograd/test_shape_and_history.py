@@ -57,6 +57,17 @@ def a_detached_tensor_can_be_a_leaf(fw, y, w):
     return fw.autograd.grad((y * y).sum(), y)[0] * total * w
 
 
+def a_changed_view_keeps_its_history(fw, y, w):
+    base = y.new_zeros(2, 3)
+    row = base[0].add_(w)
+    base.detach_()
+    return row * y
+
+
+def a_former_leaf_can_be_reshaped(fw, y, w):
+    return y.detach().clone().requires_grad_().detach_().unsqueeze_(0).requires_grad_() * w
+
+
 PROGRAMS = [
     view_follows_a_reshaped_base,
     reshaped_view_changes_its_base,
@@ -64,6 +75,8 @@ PROGRAMS = [
     earlier_results_keep_their_history,
     earlier_views_follow_a_new_history,
     a_detached_tensor_can_be_a_leaf,
+    a_changed_view_keeps_its_history,
+    a_former_leaf_can_be_reshaped,
 ]
 
 
