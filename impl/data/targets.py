@@ -3,8 +3,9 @@
 Each function takes the training split, followed by the test split if there is one.
 """
 
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from impl.backend import Array
 from impl.data.labelled import DataError, RawSplit, listed, warn
 
 MANY_CLASSES = 20  # Beyond this many, labels that hardly repeat are ids or measurements.
+COMMENT_ADVICE = "A comment needs a line of its own, which starts with # and a space."
 _RARE = 5  # A class is rare if the others have this many times its samples.
 _MAX_TYPOS = 3
 _REGRESSION = "To predict measurements, set task: regression (regression=True in data.load)."
@@ -75,6 +77,13 @@ def respelling(names: Iterable[str]) -> tuple[str, str] | None:
     return None
 
 
+def with_comment(names: Collection[str]) -> str | None:
+    """Return one of `names` that is another followed by a comment, as `cat # unsure` is."""
+    stems = {name: re.split(r"\s+#", name)[0] for name in names if "#" in name}
+    known = set(names)
+    return next((name for name, stem in stems.items() if stem != name and stem in known), None)
+
+
 def one_class_each(labels: Array) -> Array:
     """Turn a column of classes, or one-hot rows, into a class for each sample."""
     if labels.shape[1:] == (1,):
@@ -99,6 +108,10 @@ def _named_classes(raws: list[RawSplit], known: Array) -> Array:
         raise _no_labels(raws[0], "no two samples share one")
     if pair := respelling(known.tolist()):
         _refuse(raws[0], raws[0].labels == pair[1], f"is also spelt {pair[0]!r}")
+    if name := with_comment(known.tolist()):
+        doubt = "is a class of its own, but may end in a comment"
+        where, finding = _first_fault(raws[0], raws[0].labels == name, doubt)
+        warn(where, f"{finding}. {COMMENT_ADVICE}")
     _refuse(raws[-1], ~np.isin(raws[-1].labels, known), "is not among the training labels")
     return known
 

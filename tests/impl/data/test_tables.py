@@ -82,6 +82,10 @@ SAME_PETS = {
     "decimal commas": spelt("{:.2f}", (".", ","), sep=";"),
     "quoted decimal commas": spelt("{:.2f}", (".", ",")),
     "comments": "# pets,2024\n" + text(PETS),
+    "a long preamble": "# a licence, and so on\n" * 40 + text(PETS, header=False),
+    "joined files from NumPy": "".join(
+        "# " + text({k: v[i : i + 20] for k, v in PETS.items()}) for i in (0, 20)
+    ),
     "spaces before quotes": text(PETS, quoting=1).replace(",", ", "),
     "joined files": "".join(
         "\ufeff" + text({k: v[i : i + 20] for k, v in PETS.items()}) for i in (0, 20)
@@ -168,32 +172,106 @@ def test_what_is_no_sample_or_no_feature_is_left_out_with_a_warning(warning):
     assert caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("header", [True, False])
+KIND_FIRST = {"kind": KIND, "a": A, "b": B}
+COLOURS = np.where(BIT, "#f00", "#00f")
+COMMENTS = [
+    "# checked, twice, by hand",
+    "# 1,2,3,4,5",
+    "#####",
+    "## batch 2, June",
+    "#\tnote",
+    "#\tnote, 1, 2",
+    "  # batch 2, June",
+    "\t# batch 2",
+    "#checked by Ann, 2020",
+    "#checked by Ann, 2020, June",
+    '# Ann said, "these are',
+    '#Ann said, "these are',
+    '"# saved, by a ""spreadsheet""",,',
+]
+
+
+def with_comments(content, first, second):
+    lines = content.splitlines()
+    return "\n".join([*lines[:4], first, *lines[4:35], second, *lines[35:]])
+
+
 @pytest.mark.parametrize(
-    ("columns", "comment"),
+    ("columns", "comment", "options"),
     [
-        ({"kind": KIND, "a": A, "b": B}, "#cat,1,2"),
-        ({"kind": KIND, "a": A, "b": B}, "# checked, twice, by hand"),
-        ({"kind": KIND, "a": A, "b": B}, "# a note, with a comma"),
-        ({"kind": KIND, "a": A, "b": B}, "#####"),
-        (PETS, "#1.5,2,cat"),
-        (PETS, "# 1,2,3,4,5"),
+        *((PETS, comment, {}) for comment in [*COMMENTS, "#1.5,2,cat", "#a,b,kind"]),
+        *((KIND_FIRST, comment, {"header": False}) for comment in [*COMMENTS, "#cat,1,2"]),
+        (KIND_FIRST, '#"cat","1","2"', {"quoting": 1}),
+        (PETS, "#\tnote", {"sep": "\t"}),
+        (PETS, "#one, two, three", {"sep": ";"}),
     ],
 )
-def test_comments_among_the_rows_are_left_out_with_a_warning(columns, comment, header):
-    lines = text(columns, header=header).splitlines()
-    file = saved("\n".join([*lines[:4], comment, *lines[4:35], comment, *lines[35:]]))
+def test_comments_among_the_rows_are_left_out_with_a_warning(columns, comment, options):
+    file = saved(with_comments(text(columns, **options), comment, comment))
     with pytest.warns(UserWarning, match="t.csv:5: left out 2 rows with a comment after #"):
         assert_holds(read(file), [A, B], KIND)
 
 
+@pytest.mark.parametrize(
+    ("labels", "first", "second"),
+    [
+        (KIND, '# Ann said, "these are', '# doubtful"'),
+        (COLOURS, "# #0f0,1,2", "#checked by Ann, 2020"),
+        (np.where(BIT, 'cat; "wild', "dog"), "# one, 1, 2", "# two, 1, 2"),
+    ],
+)
+def test_comments_neither_hide_samples_nor_become_some(labels, first, second):
+    content = "label,a,b\n" + "".join(map("{},{},{}\n".format, labels, A, B))
+    with pytest.warns(UserWarning, match="t.csv:5: left out 2 rows with a comment after #"):
+        assert_holds(read(saved(with_comments(content, first, second))), [A, B], labels)
+
+
+def test_a_first_sample_that_is_commented_out_is_warned_of():
+    with pytest.warns(UserWarning, match="t.csv:1: left out 1 row with a comment after #"):
+        assert_holds(read(saved("#1.5,2,cat\n" + text(PETS, header=False))), [A, B], KIND)
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "# columns: cap, class\ncap,label\n",
+        "#hat,label\ncap,label\n",
+        "# licence\n" * 40 + "cap,label\n",
+        "# a licence, and so on, and so forth\n" * 20 + "cap,label\n",
+        "#licence; and so on\n" * 40 + "cap,label\n",
+        "# Mushrooms, by Ann\n# cap,label\n",
+        "#cap,label\n",
+        '# Ann said, "these are\ncap,label\n',
+    ],
+    ids=range(8),
+)
+def test_a_leading_comment_is_the_header_only_if_none_follows(top):
+    loaded = read(saved(top + text({"cap": np.where(BIT, "x", "f"), "k": KIND}, header=False)))
+    assert_holds(loaded, [1 - BIT, BIT], KIND)
+    assert "2 categories in column 1 ('cap')" in loaded.describe()
+
+
+@pytest.mark.parametrize("title", ["#", "# of legs", "#legs"])
+def test_the_first_title_may_start_with_a_hash(title):
+    assert_holds(read(saved({title: BIT, "a": A}), title), [A], BIT)
+
+
+def test_quotes_keep_a_hash_from_starting_a_comment():
+    labels = np.where(BIT, "# of rooms", "area")
+    assert_holds(read(saved(text({"label": labels, "a": A}, quoting=2))), [A], labels)
+    for labels in (np.where(BIT, "one\n# two, 2", "three"), np.where(BIT, "one\n#", "two")):
+        assert_holds(
+            read(saved({"id": [f"#{x}" for x in ORDER], "y": labels, "a": A})), [A], labels
+        )
+        assert_holds(read(saved({"a": A, "y": labels})), [A], labels)
+
+
 def test_values_may_start_with_a_hash_but_only_some_doing_so_is_warned_of():
-    colours = np.where(BIT, "#ff0000", "#000000")
-    assert_holds(read(saved({"label": colours, "a": A})), [A], colours)
-    for other in ("#ff0000", "#"):
+    assert_holds(read(saved({"label": COLOURS, "a": A})), [A], COLOURS)
+    for other, sep in (("#ff0000", ","), ("#1 red", ","), ("#", ","), ("#", "\t")):
         colours = np.where(BIT, other, "red")
         with pytest.warns(UserWarning, match="t.csv:4: it starts with #, but was read as a sample"):
-            assert_holds(read(saved({"label": colours, "a": A})), [A], colours)
+            assert_holds(read(saved(text({"label": colours, "a": A}, sep=sep))), [A], colours)
 
 
 @pytest.mark.parametrize("label", ["mark", " MARK", 1, -2])
@@ -330,6 +408,10 @@ DOUBTS = {
     "column 1 .* may hold identifiers": {"a": 842_000 + 7 * ORDER},
     "39 different labels occur only once": {"label": changed(NAMES, 0, NAMES[1])},
     "t.csv:7: these classes have one sample each.*: dgo": {"label": changed(KIND, 5, "dgo")},
+    "t.csv:3: the label 'cat # unsure' .* may end in a comment": {
+        "label": np.resize(["cat", "cat # unsure", "dog"], N)
+    },
+    "'red #dark' as a category .* may end in a comment": {"c": np.where(BIT, "red #dark", "red")},
     "filled in: 10 in column 1 .'region'": {"region": np.resize(["NA", "EU", "EU", "AS"], N)},
     "filled in: 10 in column 1 .'garages'": {"garages": np.resize(["None", 1, 2, 1], N)},
     "t.csv:2: the label 255 is out of range": {"label": [255] * 2 + [0, 1] * 19},
@@ -439,6 +521,12 @@ FAULTS = {
     "t.csv:2: column 1 .* holds '<5'": (PETS | {"a": ["<5"] * 25 + [*A[25:]]},),
     "t.csv:1: column 2 holds '4O'": (text({"k": KIND, "a": changed(A, 0, "4O")}, header=False),),
     "t.csv:42: a quote is not closed": (with_row(1, 2, '"cat') + "3,4,dog\n",),
+    "t.csv:44: it has 4 values.*A comment needs a line": (
+        "# Pets\n\n" + with_row(1, 2, "cat # unsure, ask Ann"),
+    ),
+    "t.csv:42: it has 2 values.*truncated": (text({"label": COLOURS, "a": A, "b": B}) + "#f00,1",),
+    "t.csv: it has no samples, only 2 rows with a comment.*quotes": ("y,a\n# 1,2\n# 2,3",),
+    "t.csv: it has no samples, only 1 row with a comment": ("#nothing",),
     "t.csv:42: it has 2 values, not 3": (with_row(1, 2),),
     "t.csv:42: it has 4 values, not 3": (with_row(1, "2,5", "cat"),),
     "t.csv:3: a value is infinite": (PETS | {"b": changed(B, 1, "1e300")},),
@@ -469,6 +557,7 @@ def test_a_fault_is_named_with_its_place(message):
 
 
 CELLS = ["", "1", "2", "0.5", "1,5", "NA", "a", "b", "Total", '"', '"x', "inf", "label", "id", "$"]
+CELLS += ["#", "#a", "# b"]
 
 
 @settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])

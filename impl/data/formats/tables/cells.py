@@ -9,10 +9,11 @@ import pyarrow.compute as pc
 from impl.data.formats.tables.table import AMOUNT, Column, Table
 from impl.data.labelled import DataError, warn
 
-_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?")  # of spreadsheets
-MISSING = ("", "?", "na", "n/a", "n.a.", "<na>", "nan", "null", *_ERRORS)  # in lower case
+ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?")  # of spreadsheets
+MISSING = ("", "?", "na", "n/a", "n.a.", "<na>", "nan", "null", *ERRORS)  # in lower case
 # These are missing values beside numbers or names, but are values beside signs such as "+".
 _DASHES = ("-", "--", "\N{EN DASH}", "\N{EM DASH}", ".")
+GAPS = (*_DASHES, "none")  # These are missing values in a column of numbers.
 _NUMBER = "(?i)^[-+]?(inf|infinity|([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[-+]?[0-9]+)?)$"
 _MAYBE_GROUPED = "^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 
@@ -32,7 +33,7 @@ def text_column(position: int, title: str, cells: pa.Array) -> Column:
     text = _without(pc.utf8_trim_whitespace(cells), MISSING)
     valid = pc.if_else(pc.match_substring_regex(text, _NUMBER), text, None)
     numbers = pc.replace_substring(valid, ",", ".").cast(pa.float64())
-    without_gaps = _without(text, (*_DASHES, "none"))
+    without_gaps = _without(text, GAPS)
     column = Column(position, title, numbers.to_numpy(zero_copy_only=False), without_gaps)
     if column.filled and not column.is_text:
         return column

@@ -1,13 +1,11 @@
 """Reading CSV files, as programs and spreadsheets save them. pyarrow parses, in chunks of rows."""
 
-import codecs
 import csv
 import io
 import itertools
 import re
-import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -16,37 +14,33 @@ import pyarrow.csv
 
 from impl.backend import Array
 from impl.data.building import narrowed
-from impl.data.formats.files import opened, peek
 from impl.data.formats.tables.cells import MISSING, check_decimal_marks, is_word, text_column
 from impl.data.formats.tables.labels import is_label_name
-from impl.data.formats.tables.layout import Layout, find_layout, split, trimmed
-from impl.data.formats.tables.rows import leave_out_comments
+from impl.data.formats.tables.layout import Layout, split, trimmed
+from impl.data.formats.tables.lines import Lines, NumberedLine
 from impl.data.formats.tables.table import Column, Table
 from impl.data.labelled import DataError, Places, warn
+from impl.data.targets import COMMENT_ADVICE
 
-_HEAD_LINES = 30  # The layout is inferred from this many lines.
 _CHUNK_VALUES = 2**20  # About this many values are parsed at once.
 _ROW_COST = 16  # A line in a chunk takes about as much memory as this many values.
 _MAX_EXACT = 2**24  # float32 cannot tell larger whole numbers apart.
 _NULLS = [*{spell(x) for x in MISSING for spell in (str.lower, str.upper)}, "NaN"]
 _PLAIN_NUMBER = re.compile(r"[-+]?[0-9.]*[0-9][0-9.]*([eE][-+]?[0-9]+)?")
 
-Lines = Iterator[tuple[int, str]]  # each line's number and text
-
 
 def read(file: Path, label: str | int | None) -> Table:
     """Read a CSV file. `label` is the user's choice of a column, which helps to find the header."""
     try:
-        with _filled_lines(file) as lines:
-            head = [text for _, text in itertools.islice(lines, _HEAD_LINES)]
-        layout = find_layout(head, file, label)
-        table = _parse_compactly(file, layout, _plain_columns(layout, label))
+        lines = Lines(file, label)
+        layout = lines.layout
+        table = _parse_compactly(lines, _plain_columns(layout, label))
     except (csv.Error, pa.ArrowInvalid) as error:
         cause = repr(str(error)[:80])
         raise DataError(file, f"it is not a CSV file ({cause}). Save it as one.") from None
     if captions := layout.start - bool(layout.header):
         table.note(f"Left out of {file.name}", [f"{captions} line{'s' * (captions > 1)} of titles"])
-    leave_out_comments(table)
+    lines.report(table)
     first = [column.cell(0) for column in table.columns]
     if not layout.header and first == list(map(str, range(len(first)))):
         doubt = "it was read as a sample, but may be a header of column numbers. If so, remove it."
@@ -76,17 +70,18 @@ def _plain_columns(layout: Layout, label: str | int | None) -> list[int]:
     return [position for position, cells in enumerate(columns) if is_plain(position, cells)]
 
 
-def _parse_compactly(file: Path, layout: Layout, plain: list[int]) -> Table:
+def _parse_compactly(lines: Lines, plain: list[int]) -> Table:
     """Parse the columns `plain` as bytes, or else as numbers, or else as text like the others."""
     # Between semicolons, a point may group thousands, so its number is kept as text.
-    for number in (pa.uint8(), pa.int64() if layout.delimiter == ";" else pa.float64()):
+    for number in (pa.uint8(), pa.int64() if lines.layout.delimiter == ";" else pa.float64()):
         with suppress(pa.ArrowInvalid):
-            return _parse(file, layout, dict.fromkeys(plain, number))
-    return _parse(file, layout, {})
+            return _parse(lines, dict.fromkeys(plain, number))
+    return _parse(lines, {})
 
 
-def _parse(file: Path, layout: Layout, plain: dict[int, pa.DataType]) -> Table:
+def _parse(lines: Lines, plain: dict[int, pa.DataType]) -> Table:
     """Parse the samples, with numbers of the given types in the columns `plain`, and else text."""
+    file, layout = lines.file, lines.layout
     types = {str(i): plain.get(i, pa.large_string()) for i in range(layout.width)}
     options = (
         pyarrow.csv.ReadOptions(column_names=list(types), use_threads=False, block_size=2**30),
@@ -94,18 +89,18 @@ def _parse(file: Path, layout: Layout, plain: dict[int, pa.DataType]) -> Table:
         pyarrow.csv.ConvertOptions(column_types=types, null_values=_NULLS),
     )
     texts: dict[int, list[pa.Array]] = {i: [] for i in {*range(layout.width)} - {*plain}}
-    blocks, lines, rows = [], [], 1 + _CHUNK_VALUES // (layout.width + _ROW_COST)
-    with _filled_lines(file) as filled:
+    blocks, places, rows = [], [], 1 + _CHUNK_VALUES // (layout.width + _ROW_COST)
+    with closing(iter(lines)) as filled:
         records = _records(filled, layout, file)
         while chunk := list(itertools.islice(records, rows)):
             content = "".join(text for _, text in chunk).encode()
             parsed = pyarrow.csv.read_csv(pa.BufferReader(content), *options)
-            lines.append(np.array([line for line, _ in chunk]))
+            places.append(np.array([line for line, _ in chunk]))
             blocks.append(_as_block(parsed.select(list(plain))))
             for position, pieces in texts.items():
                 pieces += parsed[position].chunks
-    if not lines:
-        raise DataError(file, "it has no samples. Give one on each line below the header.")
+    if not places:
+        raise lines.no_samples()
     numbers = dict(zip(plain, np.concatenate(blocks, axis=1), strict=True))
     blocks.clear()
     pa.default_memory_pool().release_unused()
@@ -115,7 +110,7 @@ def _parse(file: Path, layout: Layout, plain: dict[int, pa.DataType]) -> Table:
         else text_column(i, title, pa.concat_arrays(texts.pop(i)))
         for i, title in enumerate(layout.header or [""] * layout.width)
     ]
-    return Table(file, columns, Places("{}:{}", np.concatenate(lines)))
+    return Table(file, columns, Places("{}:{}", np.concatenate(places)))
 
 
 def _as_block(numbers: pa.Table) -> Array:
@@ -128,22 +123,7 @@ def _as_block(numbers: pa.Table) -> Array:
     return block if np.fmax.reduce(block, None) > _MAX_EXACT else narrowed(block)
 
 
-@contextmanager
-def _filled_lines(file: Path) -> Iterator[Lines]:
-    """Open `file` as text, and give the number and the text of each line that holds any value."""
-    with opened(file) as stream:
-        is_utf16 = peek(stream).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        encoding = "utf-16" if is_utf16 else "utf-8-sig"
-        # Bytes of another encoding are escaped, which keeps the names with them distinct.
-        with io.TextIOWrapper(stream, encoding, "backslashreplace") as text:
-            yield (
-                (number, unicodedata.normalize("NFC", line.rstrip("\n\x1a")) + "\n")
-                for number, line in enumerate(text, 1)
-                if line.strip(' \t\n,;|"\x1a') or line.count('"') % 2
-            )
-
-
-def _records(lines: Lines, layout: Layout, file: Path) -> Lines:
+def _records(lines: Iterator[NumberedLine], layout: Layout, file: Path) -> Iterator[NumberedLine]:
     """Yield each sample's first line number, and its text with exactly `layout.width` cells.
 
     Repeats of the header, as in files that were joined, are skipped.
@@ -167,19 +147,18 @@ def _evened(first: str, rest: Iterator[str], layout: Layout, where: str) -> str:
     If a quoted cell has line breaks, the record's other lines are taken from `rest`.
     """
     is_open = first.count('"') % 2 == 1
+    hint = f" {COMMENT_ADVICE}" if re.search(r"(^|\s)#", first) else ""
     try:
         cells = next(split(itertools.chain([first], rest), layout.delimiter, strict=is_open))
     except csv.Error:
-        raise DataError(where, "a quote is not closed. Close it, or remove it.") from None
+        raise DataError(where, f"a quote is not closed. Close it, or remove it.{hint}") from None
     filled = trimmed(cells)
-    if first.startswith("# ") and not len(filled) <= layout.width <= len(cells):
-        filled = filled[:1]  # The delimiters in a comment are only punctuation.
     is_remark = len(filled) == 1 and is_word(filled[0])  # It is left out later.
     if len(filled) > layout.width or (len(cells) < layout.width and not is_remark):
         cause = "Remove the extra ones, or quote the text that has a delimiter"
         if len(cells) < layout.width:
             filled, cause = cells, "The file is truncated, or a value is missing"
-        raise DataError(where, f"it has {len(filled)} values, not {layout.width}. {cause}.")
+        raise DataError(where, f"it has {len(filled)} values, not {layout.width}. {cause}.{hint}")
     writer = csv.writer(record := io.StringIO(), delimiter=layout.delimiter, lineterminator="\n")
     writer.writerow(filled + [""] * (layout.width - len(filled)))
     return record.getvalue()

@@ -15,7 +15,7 @@ from impl.data.building import is_image_size
 from impl.data.formats.tables import roles
 from impl.data.formats.tables.table import Column, Table
 from impl.data.labelled import DataError, hold_out, listed, warn
-from impl.data.targets import MANY_CLASSES, respelling
+from impl.data.targets import COMMENT_ADVICE, MANY_CLASSES, respelling, with_comment
 
 _MAX_CATEGORIES = 100  # A column with more keeps the most common, so that the inputs stay narrow.
 _MIN_REPEATS = 3  # A word among numbers that occurs less often is a typo.
@@ -118,6 +118,9 @@ def _fit_categories(column: Column, rows: Array, table: Table) -> tuple[int, tup
     if pair := respelling(names):
         doubt = f"has both {pair[0][:40]!r} and {pair[1][:40]!r}, which are read as two categories"
         warn(table.source, f"{column} {doubt}. If they are one, spell them alike.")
+    if name := with_comment(names):
+        doubt = f"has {name[:40]!r} as a category of its own, but that may end in a comment"
+        warn(table.source, f"{column} {doubt}. {COMMENT_ADVICE}")
     categories = sorted(names[:_MAX_CATEGORIES])
     return categories.index(names[0]), tuple(categories)
 

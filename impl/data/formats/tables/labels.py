@@ -22,7 +22,7 @@ _OPTION = "Choose with the option label, by a column's name or its position from
 
 def is_label_name(title: str, label: str | int | None) -> bool:
     """Say whether `title` is the user's `label`, or a usual name for the labels."""
-    is_given = isinstance(label, str) and title.casefold() == label.strip().casefold()
+    is_given = isinstance(label, str) and _folded(title) == _folded(label)
     return is_given or _label_name(title) in (*_LABEL_NAMES, *_LABEL_IDS)
 
 
@@ -58,7 +58,7 @@ def _given_column(table: Table, label: str | int) -> Column:
             problem = f"label {label} is out of range: its {count} columns are 0 to {count - 1}."
             raise DataError(table.source, problem)
         return table.columns[label]
-    alike = [x for x in table.columns if x.title.casefold() == label.strip().casefold() != ""]
+    alike = [x for x in table.columns if _folded(x.title) == _folded(label) != ""]
     found = [column for column in alike if column.title == label.strip()] or alike
     if len(found) == 1:
         return found[0]
@@ -183,4 +183,9 @@ def _label_name(title: str) -> str:
     """Return a title in the form in which it is compared with the usual names for labels."""
     if title_words(title) in _LABEL_IDS:
         return title_words(title)
-    return title.lower().removeprefix("# ")  # numpy.savetxt writes the header as a comment.
+    return title.lower()
+
+
+def _folded(name: str) -> str:
+    """Return a name without case or a leading #, which a header that is a comment has lost."""
+    return (name.strip().lstrip("# ") or name.strip()).casefold()

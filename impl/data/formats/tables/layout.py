@@ -12,7 +12,7 @@ from impl.data.formats.tables.cells import is_number, is_word
 from impl.data.formats.tables.labels import is_label_name
 from impl.data.labelled import DataError
 
-_DELIMITERS = "\t;|,"  # The comma comes last, since it may be a decimal mark.
+DELIMITERS = "\t;|,"  # The comma comes last, since it may be a decimal mark.
 _LONG_RUN = 8  # A row of data does not count for this long by chance.
 _YEARS = set(map(str, range(1900, 2100)))
 
@@ -31,15 +31,15 @@ class Layout:
 
 
 def find_layout(lines: list[str], file: Path, label: str | int | None) -> Layout:
-    """Infer a CSV file's layout from its first non-empty `lines`. `file` names it in errors."""
-    delimiter = _find_delimiter(lines, file)
+    """Infer a CSV file's layout from its first `lines` with values. `file` names it in errors."""
+    delimiter = find_delimiter(lines, file)
     reader = split(lines, delimiter)
     ends, rows = zip(*((reader.line_num, trimmed(row)) for row in reader), strict=True)
     widths = Counter(len(row) for row in rows if len(row) > 1)
     usual = widths.most_common(1)[0][0]
     top = next(i for i, row in enumerate(rows) if not _is_title(row, usual))
     first, below = rows[top], [row for row in rows[top:] if row != rows[top]]
-    if _is_header(first, below, label):
+    if is_header(first, below, label):
         return Layout(delimiter, ends[top], first, len(first), below)
     # Rows whose last values are missing look shorter than they are, but have their delimiters.
     cells = Counter(map(len, split(lines, delimiter))).most_common(1)[0][0]
@@ -60,11 +60,11 @@ def trimmed(row: Row) -> Row:
     return cells
 
 
-def _find_delimiter(lines: list[str], file: Path) -> str:
+def find_delimiter(lines: list[str], file: Path) -> str:
     """Return the delimiter that splits most lines, and makes numbers of most of their text."""
     tables = {
         delimiter: [row for row in map(trimmed, split(lines, delimiter)) if len(row) > 1]
-        for delimiter in _DELIMITERS
+        for delimiter in DELIMITERS
         if any(delimiter in line for line in lines)
     }
     if not (most := max(map(len, tables.values()), default=0)):
@@ -83,15 +83,13 @@ def _find_delimiter(lines: list[str], file: Path) -> str:
 
 
 def _is_title(row: Row, width: int) -> bool:
-    """Say whether `row` is a line above the table, such as a comment, a caption or `sep=;`."""
-    if len(row) != width and "".join(row).startswith("#"):
-        return True
+    """Say whether `row` is a line above the table, such as a caption or `sep=;`."""
     filled = list(filter(None, row))
     is_short = len(row) != width and len(filled) <= max(1, width // 2)
     return is_short and not any(map(is_number, filled))
 
 
-def _is_header(row: Row, below: list[Row], label: str | int | None) -> bool:
+def is_header(row: Row, below: list[Row], label: str | int | None) -> bool:
     """Say whether `row` names the columns, instead of being a sample like those `below` it."""
     columns = list(zip(row, itertools.zip_longest(*below, fillvalue=""), strict=False))
     fresh = [cell for cell, cells in columns if is_word(cell) and cell not in cells]

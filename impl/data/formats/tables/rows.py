@@ -1,13 +1,11 @@
-"""Finding the rows of a table that are no samples: comments, remarks and totals."""
+"""Finding the rows of a table that are no samples: remarks and totals."""
 
 import itertools
 
 import numpy as np
 
 from impl.backend import Array
-from impl.data.formats.tables.cells import is_number
 from impl.data.formats.tables.table import Column, Table
-from impl.data.labelled import warn
 
 _MIN_ROWS = 4  # In a shorter table, a sample could pass for the totals by chance.
 _LONG = 20  # In a longer table, a word such as "average" that occurs once is no class.
@@ -15,27 +13,6 @@ _SUM_ROUNDING = 0.01  # A sum may be rounded by this share of itself.
 _MEAN_ROUNDING = 0.05  # A mean may be rounded by this share of its column's standard deviation.
 _TOTAL = r"(^|\s)(sub-?)?totals?\b|^(sum|summe|gesamt)\W*$"
 _STATISTIC = r"^(mean|average|avg|median|min|max|count|std)\W*$"
-
-
-def leave_out_comments(table: Table) -> None:
-    """Remove the comments from a CSV file's table, with a warning.
-
-    A value such as a colour may start with # too. So a row that does is kept unless it is plainly a
-    comment, and gets a warning unless all rows start so.
-    """
-    first = table.columns[0]
-    marked = first.matches("^#")
-    if marked.sum() in (0, first.filled):
-        return
-    is_single = sum(~column.missing for column in table.columns) == 1
-    comments = marked & (is_single | first.matches(r"^#+\s"))
-    for row in np.flatnonzero(marked & ~comments).tolist():  # A sample may be commented out.
-        value = first.cell(row).lstrip("#")
-        comments[row] = value in first.word_counts if first.is_text else is_number(value)
-    if (kept := marked & ~comments).any():
-        doubt = "it starts with #, but was read as a sample. Remove any rows that are comments."
-        warn(table.locate(int(kept.argmax())), doubt)
-    table.leave_out(comments, "with a comment after #")
 
 
 def leave_out_other_rows(table: Table) -> None:
