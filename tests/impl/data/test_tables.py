@@ -83,6 +83,7 @@ SAME_PETS = {
     "quoted decimal commas": spelt("{:.2f}", (".", ",")),
     "comments": "# pets,2024\n" + text(PETS),
     "a long preamble": "# a licence, and so on\n" * 40 + text(PETS, header=False),
+    "a repeated preamble": "# a,b,kind\n" * 40 + text(PETS, header=False),
     "joined files from NumPy": "".join(
         "# " + text({k: v[i : i + 20] for k, v in PETS.items()}) for i in (0, 20)
     ),
@@ -216,7 +217,8 @@ def test_comments_among_the_rows_are_left_out_with_a_warning(columns, comment, o
     ("labels", "first", "second"),
     [
         (KIND, '# Ann said, "these are', '# doubtful"'),
-        (COLOURS, "# #0f0,1,2", "#checked by Ann, 2020"),
+        (COLOURS, "# #0f0,1,2", "#checked by Ann, 1, 2"),
+        (COLOURS, "#\tnote", "#see above,here,too"),
         (np.where(BIT, 'cat; "wild', "dog"), "# one, 1, 2", "# two, 1, 2"),
     ],
 )

@@ -38,8 +38,6 @@ def read(file: Path, label: str | int | None) -> Table:
     except (csv.Error, pa.ArrowInvalid) as error:
         cause = repr(str(error)[:80])
         raise DataError(file, f"it is not a CSV file ({cause}). Save it as one.") from None
-    if captions := layout.start - bool(layout.header):
-        table.note(f"Left out of {file.name}", [f"{captions} line{'s' * (captions > 1)} of titles"])
     lines.report(table)
     first = [column.cell(0) for column in table.columns]
     if not layout.header and first == list(map(str, range(len(first)))):

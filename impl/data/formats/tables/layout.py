@@ -24,7 +24,7 @@ class Layout:
     """How a CSV file is laid out."""
 
     delimiter: str
-    start: int  # the number of lines before the first sample
+    start: int  # the number of lines before the first sample, without comments
     header: Row | None
     width: int  # the number of columns, without the empty ones that a spreadsheet leaves last
     samples: list[Row]  # the first few

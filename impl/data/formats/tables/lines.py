@@ -11,6 +11,7 @@ import re
 import unicodedata
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import mode
@@ -33,10 +34,13 @@ _FEW_LINES = 5  # Fewer lines than this may be only titles, a header and totals.
 _CHECKED_COLUMNS = 8  # A comment's words are looked for in this many columns of numbers.
 _MARK = re.compile(rf"(?i)[\s\ufeff]*+(?!(?:{'|'.join(map(re.escape, ERRORS))}) *[,;|\t])#+ *")
 _PLAIN_COMMENT = re.compile(
-    r"""[ \ufeff]* \#+ [^\S\t]  # A space follows the mark. A tab might be a delimiter.
-    | \s* \# [^,;|\t]* $  # No delimiter follows.
-    | \s* \# [^"]*+ (?:"[^"]*+"[^"]*+)*+ (?<=[,;][ ]|\#\t) "  # A quotation is left open.
-    | "\#+ [ ] (?:[^"]|"")*+ " [,;|\s]* $  # A spreadsheet has saved it as one quoted cell.
+    r"""[\s\ufeff]*+ \#++ (?:
+        [^\S\t]  # A space follows the mark.
+        | \t (?! [-+.\d] ) [^\t]*+ $  # A tab does, and it is not the first of a row's delimiters.
+        | [^,;|\t]*+ $  # No delimiter follows.
+        | [^\W\d] [^ ,;|\t]*+ [ ] [^,;|\t]*+ ,[ ]  # A sentence follows, with a comma.
+        | [^"]*+ (?: "[^"]*+" [^"]*+ )*+ (?<= [,;][ ] ) "  # A quotation is left open.
+    ) | "\#+ [ ] (?: [^"] | "" )*+ " [,;|\s]* $  # A spreadsheet has saved it as one quoted cell.
     """,
     re.VERBOSE,
 )
@@ -54,32 +58,32 @@ class Lines:
         self._header = ""  # the comment that names the columns, if one does
         self._comments: dict[int, str] = {}  # by line number, as far as the latest pass has read
         self._doubts: list[int] = []  # the lines that start with #, but were kept
-        head = self._head()
-        self.layout = find_layout([line for _, line in head], file, label)
+        guessed = self._head()
+        self.layout = find_layout([line for _, line in guessed], file, label)
         self._delimiters = self.layout.delimiter
+        if (head := self._head()) != guessed:
+            self.layout = find_layout([line for _, line in head], file, label)
+        self._titles = self.layout.start - bool(self.layout.header)
+        self._top = head[self._titles][0]  # the number of the header's line, or the first sample's
         if not self.layout.header:
-            self._header = self._find_header(head[self.layout.start :])
-        if (known := self._head()) != head:
-            self.layout = find_layout([line for _, line in known], file, label)
-        # The number of the header's last line, or else of the first sample's.
-        self._top = known[self.layout.start - bool(self.layout.header)][0]
+            self._take_header([line for _, line in head[self._titles :]])
 
     def __iter__(self) -> Generator[NumberedLine, None, None]:
         self._comments, self._doubts, is_leading = {}, [], True
         for number, line, is_first in self._scan():
             if "#" in line and is_first:
                 if line.lstrip("\ufeff") == self._header:
-                    line = _uncommented(line)
-                elif _PLAIN_COMMENT.match(line) or self._is_unlike_samples(line, is_leading):
+                    continue
+                if _PLAIN_COMMENT.match(line) or self._is_unlike_samples(line, is_leading):
                     self._comments[number] = line
                     continue
-                elif _MARK.match(line) and not self._samples.start_with_mark:
+                if _MARK.match(line) and not self._samples.start_with_mark:
                     self._doubts.append(number)
             is_leading = False
             yield number, line
 
     def report(self, table: Table) -> None:
-        """Note the comments in the file's `table`, and warn of those that may have been samples."""
+        """Note in the file's `table` what was left out, and warn of the doubtful lines."""
         layout = self.layout
         if doubts := [number for number in self._doubts if number > self._top or not layout.header]:
             doubt = "it starts with #, but was read as a sample. If it is a comment, put a space"
@@ -93,8 +97,9 @@ class Lines:
         if among_samples:
             where = f"{self.file}:{among_samples[0]}"
             warn(where, f"left out {_rows(len(among_samples))}, starting here.")
-        if self._comments:
-            table.note(f"Left out of {self.file.name}", [_rows(len(self._comments))])
+        titles = [f"{self._titles} line{'s' * (self._titles > 1)} of titles"] * bool(self._titles)
+        comments = [_rows(len(self._comments))] * bool(self._comments)
+        table.note(f"Left out of {self.file.name}", titles + comments)
 
     def no_samples(self) -> DataError:
         """Make the error for a file in which no line is a sample."""
@@ -113,17 +118,17 @@ class Lines:
             raise self.no_samples()
         return head
 
-    def _find_header(self, samples: list[NumberedLine]) -> str:
-        """Return the last comment above the `samples` that names their columns, if there is one."""
-        delimiter = self.layout.delimiter
-        most = len(next(split((line for _, line in samples), delimiter)))
+    def _take_header(self, samples: list[str]) -> None:
+        """Make the header of the last comment above the `samples` that names their columns."""
+        layout = self.layout
+        most = len(next(split(samples, layout.delimiter)))
         for number, line in reversed(self._comments.items()):
-            if number < samples[0][0] and not self._ends_in_quotes(text := _uncommented(line)):
-                row = trimmed(next(split([text], delimiter)))
-                fits = self.layout.width <= len(row) <= most
-                if fits and is_header(row, self.layout.samples, self._label):
-                    return line.lstrip("\ufeff")
-        return ""
+            if number < self._top and not self._ends_in_quotes(text := _uncommented(line)):
+                row = trimmed(next(split([text], layout.delimiter)))
+                if layout.width <= len(row) <= most and is_header(row, layout.samples, self._label):
+                    self.layout = replace(layout, header=row, width=len(row))
+                    self._header, self._top = line.lstrip("\ufeff"), number
+                    return
 
     def _is_unlike_samples(self, line: str, is_leading: bool) -> bool:
         """Say whether `line` starts with a # that is no part of a sample's first value."""
@@ -147,8 +152,10 @@ class Lines:
                     if raw.strip(' \t\n,;|"\x1a') or raw.count('"') % 2:
                         line = unicodedata.normalize("NFC", raw.rstrip("\n\x1a")) + "\n"
                         yield number, line, not is_quoted
-                        if '"' in line and (is_quoted or not _PLAIN_COMMENT.match(line)):
-                            is_quoted = self._ends_in_quotes('"' * is_quoted + line)
+                        if is_quoted:
+                            is_quoted = self._ends_in_quotes('"' + line)
+                        elif '"' in line and self._ends_in_quotes(line):
+                            is_quoted = not _PLAIN_COMMENT.match(line)
 
     def _ends_in_quotes(self, line: str) -> bool:
         """Say whether `line` opens a quoted value that it does not close."""
@@ -165,7 +172,9 @@ class _Samples:
         marked: list[str] = []
         self._first_cells, head = set[str](), bare
         for _, line, is_first in lines:
-            if is_first:
+            if is_first and line[0] == "#" and len(marked) == _HEAD_LINES:
+                head = marked  # It is full, so the line needs no closer look.
+            elif is_first:
                 is_one_value = not _DELIMITER.search(line.rstrip(DELIMITERS + "\n"))
                 if is_one_value or _PLAIN_COMMENT.match(line):
                     head = []  # Such a line tells nothing.
@@ -188,12 +197,9 @@ class _Samples:
     def rule_out(self, line: str) -> bool:
         """Say whether `line`, which starts with #, is no further sample."""
         first, delimiter, _ = line.partition(self._delimiter)
-        words = first.split()
         if not delimiter or _first_cell(_uncommented(line)) in self._first_cells:
             return True  # It is one value, or a sample or a header that is commented out.
-        if len(words) > 1 and not words[0].strip("#"):
-            return True  # A tab follows the mark, and is no delimiter.
-        if self.start_with_mark and len(words) == 1 and words[0] != "#":
+        if self.start_with_mark and len(first.split()) == 1 and first != "#":
             return False  # Even if it has too few values, it is more likely a damaged sample.
         cells = next(split([line], self._delimiter))
         row = trimmed(cells)
