@@ -14,7 +14,7 @@ from tests.cuda import hardware
 from tests.markers import Markers, shared_workers
 from tests.without import Without
 
-gc.set_threshold(20_000)  # The default of 700 objects makes importing torch a third slower.
+gc.set_threshold(20_000)  # The default of 700 objects slows down the import of torch.
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -4,7 +4,6 @@ import ast
 import functools
 import importlib.resources
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 _PACKAGES = {"impl": "impl", "torch": "reference_torch"}
@@ -30,15 +29,7 @@ def count_lines(file: Path) -> int:
     """Count the lines of a Python or CUDA file that are not blank, a comment or a docstring."""
     source = file.read_text("utf-8")
     lines = dict(enumerate(map(str.strip, source.split("\n")), 1))
-    for node in _statements(ast.parse(source)) if file.suffix == ".py" else ():
+    for node in ast.walk(ast.parse(source)) if file.suffix == ".py" else ():
         if isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str):
             lines |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1), "")
     return sum(bool(x) and not x.startswith(_COMMENT_STARTS[file.suffix]) for x in lines.values())
-
-
-def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield the statements inside `node`. `ast.walk` would take as long again as parsing does."""
-    for block in ("body", "orelse", "finalbody", "handlers", "cases"):
-        for statement in getattr(node, block, ()):
-            yield statement
-            yield from _statements(statement)

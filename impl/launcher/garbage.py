@@ -1,7 +1,7 @@
 """Keeps Python's garbage collector from walking the objects of libraries again and again.
 
-Torch alone makes about half a million objects that are never freed. A full collection takes a fifth
-of a second to walk them, and a short job has several collections.
+Torch alone makes about 270,000 objects that are never freed. A full collection takes a tenth of a
+second or more to walk them, and a short job has several collections.
 """
 
 import gc

@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from impl.autograd.tensor import Tensor
+from impl.autograd.methods.conversion import to_device
 from impl.backend import gpus
 from impl.devices import Device
 from impl.nn.module import Module
 from impl.parallel import DistributedDataParallel
-from impl.pytree import map_leaves
 
 __all__ = ["DataParallel", "DistributedDataParallel", "data_parallel"]
 
@@ -50,7 +49,7 @@ class DataParallel(Module):
         if self.device_ids:
             # `Trainer` puts each rank's copy of the module on that rank's own GPU.
             device = next((x.device for x in self.module.parameters()), self.device_ids[0])
-            inputs, kwargs = _moved((inputs, kwargs), device)
+            inputs, kwargs = to_device((inputs, kwargs), device)
         return self.module(*inputs, **kwargs)
 
 
@@ -74,7 +73,7 @@ def data_parallel(
         inputs = () if inputs is None else (inputs,)
     kwargs = dict(module_kwargs or {})
     if indices := _at_most_one_gpu("data_parallel", device_ids):
-        inputs, kwargs = _moved((inputs, kwargs), indices[0])
+        inputs, kwargs = to_device((inputs, kwargs), indices[0])
     return module(*inputs, **kwargs)
 
 
@@ -87,8 +86,3 @@ def _at_most_one_gpu(caller: str, device_ids: Sequence[Device] | None) -> list[i
             f"module on all of them with impl.train.Trainer(..., workers={len(wanted)})."
         )
     return [gpus.index_of(each) for each in wanted] if gpus.count() else []
-
-
-def _moved(tree: Any, device: Device) -> Any:
-    """Return nested values with their tensors on `device`."""
-    return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)

@@ -57,6 +57,7 @@ from typing import Any, NamedTuple
 import impl
 import impl.distributed as dist
 from impl import Tensor, nn, optim
+from impl.autograd.methods.conversion import to_device
 from impl.backend import Array
 from impl.compiler import CompiledStep
 from impl.compiler.recording import Stretch
@@ -75,7 +76,6 @@ from impl.parallel.rank_state import RankState
 from impl.parallel.sharding import ShardingPlan, ShardSpec, unshard
 from impl.parallel.step import LocalStep
 from impl.pytree import map_leaves
-from impl.serialization.states import to_device
 
 
 @dataclass(frozen=True)

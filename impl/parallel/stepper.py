@@ -9,6 +9,7 @@ import numpy as np
 import impl
 import impl.distributed as dist
 from impl import Tensor, nn, optim
+from impl.autograd.methods.conversion import to_device
 from impl.data.samples import Tensors
 from impl.distributed.objects import all_gather_states
 from impl.generator import select_stream, temporary_generator
@@ -18,7 +19,6 @@ from impl.parallel.objective import LossFunction, Objective
 from impl.parallel.rank_state import RankState, gather_state, require_same_strategy, scatter_state
 from impl.parallel.registry import resolve_strategy
 from impl.pytree import leaves, map_leaves
-from impl.serialization.states import to_device
 
 
 class Stepper:

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from impl import dtypes
+from impl.autograd.methods.conversion import to_device
 from impl.autograd.tensor import Tensor
 from impl.backend import gpus
 from impl.creation import from_numpy
 from impl.devices import Device
-from impl.pytree import map_leaves
 from impl.serialization import container
 from impl.serialization.container import AnyFile, Content, DamagedFileError
 
@@ -86,11 +86,6 @@ def load(f: AnyFile, map_location: Device = None, *, weights_only: bool = True) 
     """
     device, loaded = gpus.resolved(map_location), unflatten(f, container.read(f))
     return loaded if device.type == "cpu" else to_device(loaded, device)
-
-
-def to_device(tree: Any, device: Device) -> Any:
-    """Return nested values with their tensors on `device`. Those already there are not copied."""
-    return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def require_saveable(obj: Any, name: str) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from impl.arguments import check_int
+from impl.autograd.methods.conversion import to_device
 from impl.errors import WorkerLostError
 from impl.files import lock_folder
 from impl.launcher.job_monitor import Supervisor
@@ -16,7 +17,6 @@ from impl.nn import Parameter
 from impl.parallel.base import splits_model
 from impl.parallel.data.ddp import DDP
 from impl.parallel.objective import MISWEIGHTED
-from impl.serialization.states import to_device
 from impl.train import worker
 from impl.train.callbacks import Callback
 from impl.train.checkpoints import Checkpoint, Checkpoints

@@ -13,6 +13,7 @@ import numpy as np
 
 import impl
 from impl import Tensor, nn, usercode
+from impl.autograd.methods.conversion import to_device
 from impl.data.columns import as_array, as_column, has_dask, is_array_like, is_dask
 from impl.data.datasets import is_stream
 from impl.data.loader import DataLoader
@@ -21,7 +22,6 @@ from impl.launcher.packing import pack, unpack
 from impl.launcher.process import once_per_process, state_restored
 from impl.parallel.arguments import float_type, model_device
 from impl.pytree import leaves, map_leaves
-from impl.serialization.states import to_device
 from impl.torch_objects import Facade, is_torch, to_torch
 from impl.train.modes import evaluating
 from impl.train.sources.base import slices

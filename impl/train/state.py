@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from impl import nn, optim
+from impl.autograd.methods.conversion import to_device
 from impl.parallel.base import ParallelConfig
 from impl.parallel.rank_state import require_same_strategy
-from impl.serialization.states import encode_item, to_device
+from impl.serialization.states import encode_item
 from impl.torch_objects import is_torch, unwrapped
 from impl.train.parameters import groups_of, regroup, shapes_of
 from impl.train.stats import Stats

@@ -17,6 +17,7 @@ import numpy as np
 
 import impl
 import impl.distributed as dist
+from impl.autograd.methods.conversion import to_device
 from impl.backend import pickling
 from impl.backend.threads import limited_threads
 from impl.compiler import EagerWarning
@@ -29,7 +30,6 @@ from impl.parallel.base import Engine, ParallelConfig, TrainSpec, build_engine
 from impl.parallel.mesh import all_gather_stacked
 from impl.parallel.objective import MISWEIGHTED, Objective
 from impl.pytree import leaves
-from impl.serialization.states import to_device
 from impl.torch_objects import Facade, unwrapped
 from impl.train import loop
 from impl.train.config import LoopConfig

@@ -20,6 +20,7 @@ from impl.backend import Array, dispatch, gpus
 from impl.backend.arrays import Kernel
 from impl.backend.dispatch import as_constant, observe, pure
 from impl.backend.memory import full, on_host, require_convertible
+from impl.pytree import map_leaves
 
 if TYPE_CHECKING:
     from impl.autograd.tensor import Tensor
@@ -106,6 +107,11 @@ def _holds_float64(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return not set(map(type, data)) <= {bool, int, float} and any(map(_holds_float64, data))
     return isinstance(data, np.ndarray | np.generic) and data.dtype == float
+
+
+def to_device(tree: Any, device: devices.Device) -> Any:
+    """Return nested values with their tensors on `device`. Those already there are not copied."""
+    return map_leaves(lambda leaf: leaf.to(device) if isinstance(leaf, core.Tensor) else leaf, tree)
 
 
 def shared(data: Any, dtype: dtypes.dtype | None, device: devices.Device) -> Tensor:

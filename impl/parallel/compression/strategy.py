@@ -11,6 +11,7 @@ import impl
 import impl.distributed as dist
 from impl import Tensor, nn, optim
 from impl.autograd.flat import FlatGradients
+from impl.autograd.methods.conversion import to_device
 from impl.autograd.tensor import wrap
 from impl.compiler.compiled import RankStep
 from impl.compiler.recording import Stretch
@@ -25,7 +26,7 @@ from impl.parallel.mesh import all_gather_stacked
 from impl.parallel.objective import Sums
 from impl.parallel.rank_state import RankState, mean
 from impl.parallel.updates import clip, compiled_update, is_replayable, update
-from impl.serialization.states import require_saveable, to_device
+from impl.serialization.states import require_saveable
 
 
 class Gradients(Mapping[str, Tensor]):

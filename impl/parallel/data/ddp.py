@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import impl.distributed as dist
+from impl.autograd.methods.conversion import to_device
 from impl.autograd.mode import is_grad_enabled
 from impl.autograd.tensor import Tensor
 from impl.backend import gpus
@@ -25,7 +26,6 @@ from impl.parallel.data.reducer import Reducer
 from impl.parallel.objective import Sums
 from impl.parallel.updates import is_replayable, update
 from impl.pytree import leaves
-from impl.serialization.states import to_device
 
 _BUCKET_MB = 25
 _OVERLAPPED_BUCKET_MB = 4

@@ -18,6 +18,7 @@ from impl import Tensor, nn, optim
 from impl.arguments import is_int
 from impl.autograd import engine
 from impl.autograd.graph import Leaf
+from impl.autograd.methods.conversion import to_device
 from impl.compiler.compiled import RankStep
 from impl.data.order import GlobalBatch, local_slice
 from impl.data.samples import Samples, rows_of, tensors_in
@@ -35,7 +36,6 @@ from impl.parallel.pipeline.p2p import StageChannel, shape_signature
 from impl.parallel.pipeline.partition import stages_of
 from impl.parallel.sharding import replace_parameter, retire
 from impl.parallel.updates import as_scalar, compiled_update, scale_gradients
-from impl.serialization.states import to_device
 
 
 def _are_counts(value: Any) -> bool:
